@@ -1,1 +1,22 @@
-//! Placeholder.
+//! A stand-in `libcuda`, so that cuheap and cudarc run their real code on a machine with no GPU.
+//!
+//! It is strict where hardware is forgiving: streams run late, fresh memory is dirty, device memory
+//! faults on CPU access and kernels check every pointer. Where it differs from a GPU in any other
+//! way, it is wrong. As a `cdylib` it has its own Rust runtime, so it never enters the program's
+//! global allocator.
+//!
+//! The tables live under one lock (`state`), which nobody holds while waiting or moving data.
+
+#[macro_use]
+mod entry;
+
+mod abi;
+mod context;
+mod controls;
+mod device;
+mod error;
+mod faults;
+mod memory;
+mod settings;
+mod state;
+mod work;

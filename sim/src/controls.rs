@@ -1,0 +1,89 @@
+//! The table through which tests steer and inspect the simulator.
+
+use std::ffi::{CStr, c_char};
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::abi::{Advice, Controls, HostKernel, Memory, Prefetch, Usage};
+use crate::error::Error;
+use crate::{entry, faults, settings, state, work};
+
+#[unsafe(no_mangle)]
+static SIM_CONTROLS: Controls = Controls {
+    set: settings::set,
+    fail_call,
+    take_fault,
+    calls,
+    calls_in_callbacks,
+    calls_in_forked_children,
+    violations,
+    usage,
+    prefetch,
+    advice,
+    has_context,
+    register_kernel,
+};
+
+/// # Safety
+/// `name` is null or a C string.
+unsafe fn optional<'a>(name: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: the caller's promise.
+    (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })
+}
+
+unsafe extern "C" fn fail_call(name: *const c_char, nth: u64, code: u32) {
+    // SAFETY: names in `Controls` are null or C strings.
+    faults::arm(unsafe { optional(name) }, nth, Error(code));
+}
+
+extern "C" fn take_fault() -> *const c_char {
+    faults::disarm().map_or(std::ptr::null(), CStr::as_ptr)
+}
+
+unsafe extern "C" fn calls(name: *const c_char) -> u64 {
+    // SAFETY: names in `Controls` are null or C strings.
+    faults::calls(unsafe { optional(name) })
+}
+
+extern "C" fn calls_in_callbacks() -> u64 {
+    entry::CALLS_IN_CALLBACKS.load(SeqCst)
+}
+
+extern "C" fn calls_in_forked_children() -> u64 {
+    entry::CALLS_IN_CHILDREN.load(SeqCst)
+}
+
+extern "C" fn violations() -> u64 {
+    faults::VIOLATIONS.load(SeqCst)
+}
+
+extern "C" fn usage(memory: Memory) -> Usage {
+    state::lock().memory.usage(memory)
+}
+
+extern "C" fn prefetch(index: usize, out: &mut Prefetch) -> bool {
+    state::lock()
+        .prefetches
+        .get(index)
+        .map(|found| *out = *found)
+        .is_some()
+}
+
+extern "C" fn advice(address: usize, out: &mut Advice) -> bool {
+    state::lock()
+        .memory
+        .advice_at(address)
+        .map(|found| *out = found)
+        .is_some()
+}
+
+extern "C" fn has_context(gpu: usize) -> bool {
+    state::lock()
+        .contexts
+        .values()
+        .any(|context| context.gpu == gpu)
+}
+
+unsafe extern "C" fn register_kernel(name: *const c_char, kernel: HostKernel) {
+    // SAFETY: a kernel's name is a C string.
+    work::register_kernel(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), kernel);
+}

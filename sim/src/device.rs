@@ -1,0 +1,82 @@
+//! The simulated GPUs, which describe themselves like an H100.
+
+use crate::entry::Out;
+use crate::error::{Error, Result, require};
+use crate::settings;
+
+const NAME: &[u8] = b"Simulated GPU";
+pub const MAX_PITCH: usize = i32::MAX as usize;
+
+pub fn ordinal(device: i32) -> Result<usize> {
+    let gpu = usize::try_from(device)
+        .ok()
+        .filter(|&gpu| gpu < settings::gpus());
+    gpu.ok_or(Error::INVALID_DEVICE)
+}
+
+fn attribute(id: u32) -> Result<i32> {
+    Ok(match id {
+        1..=3 => 1024,          // threads in a block, and in its x and y
+        4 => 64,                // block z
+        5 => i32::MAX,          // grid x
+        6 | 7 => 65535,         // grid y and z
+        8 => 48 << 10,          // shared memory of a block
+        10 => 32,               // warp size
+        11 => MAX_PITCH as i32, // pitch of a copy
+        16 => 132,              // multiprocessors
+        39 => 2048,             // threads of a multiprocessor
+        40 => 3,                // copy engines
+        75 => 9,                // compute capability, major
+        89 => settings::concurrent_managed_access().into(),
+        // Overlap, mapped host memory, concurrent kernels, unified addressing, managed memory, host
+        // pointers for registered memory, registration, read-only registration, memory pools.
+        15 | 19 | 31 | 41 | 83 | 91 | 99 | 113 | 115 => 1,
+        9..150 => 0,
+        _ => return Err(Error::INVALID_VALUE),
+    })
+}
+
+fn uuid(device: i32) -> Result<[u8; 16]> {
+    Ok([ordinal(device)? as u8 + 1; 16])
+}
+
+driver_calls! {
+    fn cuDeviceGetCount(count: Out<i32>) {
+        count.set(settings::gpus() as i32)
+    }
+
+    fn cuDeviceGet(out: Out<i32>, device: i32) {
+        ordinal(device)?;
+        out.set(device)
+    }
+
+    fn cuDeviceGetName(name: *mut u8, room: i32, device: i32) {
+        ordinal(device)?;
+        require(!name.is_null() && room > 0, Error::INVALID_VALUE)?;
+        let len = NAME.len().min(room as usize - 1);
+        // SAFETY: the caller gave `room` bytes, and `len` is less.
+        unsafe {
+            name.copy_from(NAME.as_ptr(), len);
+            name.add(len).write(0);
+        }
+        Ok(())
+    }
+
+    fn cuDeviceGetUuid(out: Out<[u8; 16]>, device: i32) {
+        out.set(uuid(device)?)
+    }
+
+    fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: i32) {
+        out.set(uuid(device)?)
+    }
+
+    fn cuDeviceGetAttribute(value: Out<i32>, id: u32, device: i32) {
+        ordinal(device)?;
+        value.set(attribute(id)?)
+    }
+
+    fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) {
+        ordinal(device)?;
+        bytes.set(settings::device_bytes())
+    }
+}

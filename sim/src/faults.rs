@@ -1,0 +1,88 @@
+//! Call counts, injected failures, and misuse that a real driver would let pass.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+use crate::state;
+
+struct Fault {
+    name: Option<CString>,
+    /// Matching calls to go, the failing one included.
+    countdown: u64,
+    error: Error,
+}
+
+struct Calls {
+    counts: BTreeMap<&'static CStr, u64>,
+    armed: Option<Fault>,
+    hit: Option<&'static CStr>,
+}
+
+static CALLS: Mutex<Calls> = Mutex::new(Calls {
+    counts: BTreeMap::new(),
+    armed: None,
+    hit: None,
+});
+
+pub static VIOLATIONS: AtomicU64 = AtomicU64::new(0);
+
+/// A name without a version suffix stands for all of its versions.
+fn matches(wanted: Option<&CStr>, call: &CStr) -> bool {
+    wanted.is_none_or(|wanted| {
+        let rest = call.to_bytes().strip_prefix(wanted.to_bytes());
+        matches!(rest, Some([] | [b'_', b'v', _]))
+    })
+}
+
+/// Counts a call, and fails it if its turn has come.
+pub fn count_call(name: &'static CStr) -> Result {
+    let mut calls = CALLS.lock();
+    *calls.counts.entry(name).or_default() += 1;
+    let due = calls.armed.take_if(|fault| {
+        fault.countdown -= u64::from(matches(fault.name.as_deref(), name));
+        fault.countdown == 0
+    });
+    let Some(Fault { error, .. }) = due else {
+        return Ok(());
+    };
+    calls.hit = Some(name);
+    drop(calls);
+    if error.is_sticky() {
+        state::lock()
+            .contexts
+            .values()
+            .for_each(|context| context.poison(error));
+    }
+    Err(error)
+}
+
+pub fn calls(name: Option<&CStr>) -> u64 {
+    let calls = CALLS.lock();
+    let matching = calls.counts.iter().filter(|(call, _)| matches(name, call));
+    matching.map(|(_, count)| count).sum()
+}
+
+pub fn arm(name: Option<&CStr>, countdown: u64, error: Error) {
+    let mut calls = CALLS.lock();
+    calls.armed = Some(Fault {
+        name: name.map(CStr::to_owned),
+        countdown,
+        error,
+    });
+    calls.hit = None;
+}
+
+pub fn disarm() -> Option<&'static CStr> {
+    let mut calls = CALLS.lock();
+    calls.armed = None;
+    calls.hit.take()
+}
+
+pub fn violation(what: &str, address: usize) {
+    VIOLATIONS.fetch_add(1, SeqCst);
+    eprintln!("simulated driver: violation: {what} ({address:#x})");
+}

@@ -1,0 +1,13 @@
+//! Every sort of memory that the driver hands out or pins.
+
+mod attributes;
+mod device;
+mod host;
+mod managed;
+mod mapping;
+mod pool;
+mod space;
+
+pub use mapping::{Mapping, is_mapped};
+pub use pool::Pool;
+pub use space::{AddressSpace, Region};

@@ -1,0 +1,127 @@
+//! Kernel launches, and the checks on what a kernel touches.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::op::Op;
+use crate::abi::{HostKernel, Launch, Memory};
+use crate::error::{Error, Result, code_of, require};
+use crate::memory::Region;
+use crate::state::{self, Handle, Handles};
+
+/// What stands behind [`Launch::private`].
+struct Running {
+    gpu: usize,
+    /// What the kernel has been given, kept alive until it returns.
+    touched: RefCell<Vec<Arc<Region>>>,
+}
+
+extern "C" fn resolve(launch: &Launch, address: u64, len: usize, write: bool) -> *mut u8 {
+    // SAFETY: `run` made the launch, and its `Running` outlives the kernel.
+    let running = unsafe { &*launch.private.cast::<Running>() };
+    let region = state::lock().memory.find(address as usize).cloned();
+    let bytes = region.and_then(|region| {
+        // There is no peer access.
+        (region.memory != Memory::Device || region.gpu == running.gpu).then_some(())?;
+        region.check_mapped().ok()?;
+        let bytes = region.resolve(address as usize, len, write);
+        running.touched.borrow_mut().push(region);
+        bytes
+    });
+    bytes.unwrap_or(0) as *mut u8
+}
+
+fn run(kernel: HostKernel, gpu: usize, blocks: u64, arguments: &[u8]) -> Result {
+    let running = Running {
+        gpu,
+        touched: RefCell::default(),
+    };
+    Error::check(kernel(&Launch {
+        blocks,
+        arguments: arguments.as_ptr(),
+        argument_bytes: arguments.len(),
+        resolve,
+        private: (&raw const running).cast(),
+    }))
+}
+
+/// cuheap's own kernel: block `i` copies the piece that entry `i` of a table describes.
+pub(super) extern "C" fn copy_pieces(launch: &Launch) -> u32 {
+    let find = |address, len, write| {
+        let bytes = resolve(launch, address, len, write);
+        require(!bytes.is_null(), Error::ILLEGAL_ADDRESS).map(|()| bytes)
+    };
+    let copy_all = || {
+        require(
+            launch.argument_bytes == size_of::<u64>(),
+            Error::LAUNCH_FAILED,
+        )?;
+        // SAFETY: the size was just checked.
+        let table = unsafe { launch.arguments.cast::<u64>().read_unaligned() };
+        require(table.is_multiple_of(8), Error::MISALIGNED_ADDRESS)?;
+        let blocks = launch.blocks as usize;
+        let table = find(table, blocks * size_of::<[u64; 3]>(), false)?.cast::<[u64; 3]>();
+        // Blocks run in no promised order, so take the one least expected.
+        for block in (0..blocks).rev() {
+            // SAFETY: the table has an entry for each block.
+            let [from, to, len] = unsafe { table.add(block).read() };
+            let len = len as usize;
+            if len > 0 {
+                let (from, to) = (find(from, len, false)?, find(to, len, true)?);
+                // SAFETY: both ranges were just checked.
+                unsafe { to.copy_from(from, len) };
+            }
+        }
+        Ok(())
+    };
+    code_of(copy_all())
+}
+
+/// The number of blocks, if the GPU accepts the shape.
+fn check_shape(grid: [u32; 3], block: [u32; 3]) -> Result<u64> {
+    let within = |sizes: [u32; 3], limits: [u32; 3]| {
+        sizes
+            .iter()
+            .zip(limits)
+            .all(|(size, most)| (1..=most).contains(size))
+    };
+    let fits = within(grid, [i32::MAX as u32, 65535, 65535]) && within(block, [1024, 1024, 64]);
+    require(
+        fits && block.iter().product::<u32>() <= 1024,
+        Error::INVALID_VALUE,
+    )?;
+    Ok(grid.into_iter().map(u64::from).product())
+}
+
+driver_calls! {
+    fn cuLaunchKernel(
+        function: Handle,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        _shared_bytes: u32,
+        stream: Handle,
+        parameters: *const *const u8,
+        extra: usize,
+    ) {
+        let mut driver = state::lock();
+        let key = driver.stream_for_work(stream)?;
+        let function = driver.functions.find(function)?.clone();
+        let context = driver.streams[&key].context.clone();
+        require(function.context == context.handle, Error::INVALID_HANDLE)?;
+        let blocks = check_shape([grid_x, grid_y, grid_z], [block_x, block_y, block_z])?;
+        require(extra == 0, Error::NOT_SUPPORTED)?;
+        require(function.parameter_sizes.is_empty() || !parameters.is_null(), Error::INVALID_VALUE)?;
+
+        let (mut arguments, mut regions) = (Vec::new(), Vec::new());
+        for (index, &size) in function.parameter_sizes.iter().enumerate() {
+            // SAFETY: the caller gives a pointer to a value for each of the kernel's parameters.
+            let value = unsafe { std::slice::from_raw_parts(*parameters.add(index), size) };
+            arguments.extend_from_slice(value);
+            if let Ok(word) = value.try_into() {
+                regions.extend(driver.memory.find(usize::from_ne_bytes(word)).cloned());
+            }
+        }
+        let op = Op::new(regions, move || run(function.kernel, context.gpu, blocks, &arguments));
+        driver.submit(key, op.into_kernel()).map(drop)
+    }
+}

@@ -1,0 +1,18 @@
+//! Streams, and all that runs on them.
+
+mod callback;
+mod capture;
+mod copy;
+mod event;
+mod kernel;
+mod line;
+mod module;
+mod op;
+mod stream;
+
+pub use capture::Capture;
+pub use event::Event;
+pub use line::Mark;
+pub use module::{Function, Module, register_kernel};
+pub use op::Op;
+pub use stream::{GREATEST_PRIORITY, Stream};
