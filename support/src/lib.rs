@@ -1,1 +1,89 @@
-//! Placeholder.
+//! What cuheap's tests and examples share, so that one suite runs on a GPU and on the simulator.
+//!
+//! ```
+//! use cudarc::driver::CudaContext;
+//!
+//! cuheap_support::init!();
+//!
+//! println!("running on {}", cuheap_support::platform());
+//! let stream = CudaContext::new(0)?.default_stream();
+//! let bytes = cuheap_support::random::bytes(1, 1000);
+//! assert_eq!(stream.clone_dtoh(&stream.clone_htod(&bytes)?)?, bytes);
+//! # Ok::<(), cudarc::driver::DriverError>(())
+//! ```
+//!
+//! These variables are read at start-up, so a test sets them through [`isolated`]:
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `CUHEAP_SIM` | `1`: the simulator. `0`: the real driver, or exit. `none`: load nothing, for a process with no driver. Unset: the real driver if there is one |
+//! | `CUHEAP_SIM_QUIET` | if set, loading the simulator is not announced |
+//! | `CUHEAP_SIM_GPUS` | number of GPUs (1); at `0`, `cuInit` finds no device |
+//! | `CUHEAP_SIM_CONCURRENT_MANAGED` | `0`: the CPU faults on managed memory during a kernel |
+//! | `CUHEAP_SIM_HIDE` | symbols that the driver lacks, with commas between; `cuMem*` and `*` are patterns |
+//! | `CUHEAP_SIM_DEVICE_BYTES` | memory of each GPU (16 GiB) |
+//! | `CUHEAP_SIM_MAX_PIN_BYTES` | larger pins are refused |
+//! | `CUHEAP_SIM_PIN_DELAY_US` | time that each pin takes |
+//! | `CUHEAP_SIM_JITTER_US`, `CUHEAP_SIM_SEED` | longest random delay before each stream operation, and its seed |
+
+#[path = "../../sim/src/abi.rs"]
+mod abi;
+mod isolate;
+pub mod kernels;
+mod loader;
+pub mod random;
+pub mod sim;
+
+use std::io::Write;
+
+pub use isolate::{Outcome, isolated, isolated_outcome};
+#[doc(hidden)]
+pub use loader::load_driver;
+
+/// Chooses the driver before `main`: the simulator if there is no real one or `CUHEAP_SIM` asks for
+/// it, with one line on stderr to say so. Put it once in each test, doctest or example binary.
+#[macro_export]
+macro_rules! init {
+    () => {
+        const _: () = {
+            #[used]
+            #[unsafe(link_section = ".init_array")]
+            static LOAD_DRIVER: extern "C" fn() = $crate::load_driver;
+        };
+    };
+}
+
+/// Whether this process runs on the simulator.
+pub fn on_simulator() -> bool {
+    loader::CONTROLS.get().is_some()
+}
+
+/// `"the simulator"` or `"the GPU"`, for an example to print.
+pub fn platform() -> &'static str {
+    if on_simulator() {
+        "the simulator"
+    } else {
+        "the GPU"
+    }
+}
+
+/// Whether managed memory may be allocated: on the simulator, or with `CUHEAP_TEST_MANAGED=1`.
+pub fn managed_allowed() -> bool {
+    on_simulator() || std::env::var_os("CUHEAP_TEST_MANAGED").is_some_and(|value| value == "1")
+}
+
+const SKIPPED: &str = "SKIPPED ";
+
+/// Says that the calling test is skipped, past the harness's capture: `return skip("why")`.
+pub fn skip(why: &str) {
+    let thread = std::thread::current();
+    report(&format!(
+        "{SKIPPED}{}: {why}",
+        thread.name().unwrap_or("test")
+    ));
+}
+
+/// One write, so that the lines of parallel tests do not mix.
+fn report(line: &str) {
+    _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}

@@ -1,0 +1,91 @@
+//! Kernels for tests and examples. Each exists as CUDA C for the GPU and as a host function for the
+//! simulator, and is right under any launch shape.
+//!
+//! | Name | Parameters | Effect |
+//! |---|---|---|
+//! | `saxpy` | `n: u64, a: f32, x: *const f32, y: *mut f32` | `y = a.mul_add(x, y)` |
+//! | `spin` | `nanoseconds: u64` | waits |
+//! | `fill_u32` | `n: u64, value: u32, out: *mut u32` | `out = value` |
+//! | `add_u32` | `n: u64, value: u32, data: *mut u32` | `data += value`, wrapping |
+//! | `slow_add_u32` | `nanoseconds: u64, n: u64, value: u32, data: *mut u32` | waits, then adds |
+//! | `checksum_u8` | `n: u64, data: *const u8, out: *mut u64` | `*out =` [`checksum`] of `data` |
+//!
+//! To add a group, write `kernels/NAME.cu`, run `kernels/compile`, write `src/kernels/NAME.rs` after
+//! the pattern of `basic.rs`, and list it in `GROUPS`.
+
+#[macro_use]
+mod host;
+
+mod basic;
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::nvrtc::Ptx;
+
+use crate::abi::Controls;
+pub use basic::checksum;
+use host::Group;
+
+const GROUPS: &[Group] = &[basic::GROUP];
+
+pub(crate) fn register_all(controls: &Controls) {
+    for (name, kernel) in GROUPS.iter().flat_map(|group| group.kernels) {
+        // SAFETY: `kernels!` ends each name with a zero.
+        unsafe { (controls.register_kernel)(name.as_ptr().cast(), *kernel) };
+    }
+}
+
+type Functions = HashMap<&'static str, CudaFunction>;
+
+fn load_all(context: &Arc<CudaContext>) -> Functions {
+    let mut functions = Functions::new();
+    for group in GROUPS {
+        let module = context
+            .load_module(Ptx::from_src(group.ptx))
+            .expect("the PTX loads");
+        for (name, _) in group.kernels {
+            let name = name.trim_end_matches('\0');
+            functions.insert(
+                name,
+                module.load_function(name).expect("the PTX is up to date"),
+            );
+        }
+    }
+    functions
+}
+
+/// The kernel with this name. The first call for a context loads all kernels, since loading one
+/// later could wait for running work, and keeps the context alive for good.
+pub fn load(context: &Arc<CudaContext>, name: &str) -> CudaFunction {
+    static LOADED: LazyLock<Mutex<HashMap<usize, Functions>>> = LazyLock::new(Mutex::default);
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    let functions = loaded
+        .entry(context.cu_ctx().addr())
+        .or_insert_with(|| load_all(context));
+    functions
+        .get(name)
+        .unwrap_or_else(|| panic!("there is no kernel named {name}"))
+        .clone()
+}
+
+/// Keeps a stream busy for this long, and returns at once.
+pub fn stall(stream: &CudaStream, time: Duration) {
+    let spin = load(stream.context(), "spin");
+    let nanoseconds = time.as_nanos() as u64;
+    let one_thread = LaunchConfig {
+        grid_dim: (1, 1, 1),
+        block_dim: (1, 1, 1),
+        shared_mem_bytes: 0,
+    };
+    // SAFETY: `spin` takes one `u64` and touches no memory.
+    unsafe {
+        stream
+            .launch_builder(&spin)
+            .arg(&nanoseconds)
+            .launch(one_thread)
+    }
+    .expect("spin launches");
+}
