@@ -173,6 +173,10 @@ driver_calls! {
         active.set((primary.retains > 0).into())
     }
 
+    fn cuCtxCreate_v2(out: Out<Handle>, flags: u32, device: i32) {
+        create(out, flags, device)
+    }
+
     fn cuCtxCreate_v3(out: Out<Handle>, _affinity: usize, _count: i32, flags: u32, device: i32) {
         create(out, flags, device)
     }

@@ -195,6 +195,16 @@ driver_calls! {
         advise(address, len, advice, location)
     }
 
+    // Of the attributes, only "read mostly": whether every page of the range is.
+    fn cuMemRangeGetAttribute(out: Out<i32>, size: usize, id: u32, address: usize, len: usize) {
+        let memory = &state::lock().memory;
+        memory.managed_range(address, len)?;
+        require(id == 1, Error::NOT_SUPPORTED)?;
+        require(size == size_of::<i32>(), Error::INVALID_VALUE)?;
+        let mut pages = (address..address + len).step_by(PAGE).chain([address + len - 1]);
+        out.set(pages.all(|page| memory.advice_at(page).is_some_and(|it| it.read_mostly)).into())
+    }
+
     fn cuMemPrefetchAsync(address: usize, len: usize, device: i32, stream: Handle) {
         prefetch(address, len, Location::of_device(device), stream)
     }
