@@ -108,7 +108,8 @@ pub struct Launch {
     /// The arguments end to end, without padding.
     pub arguments: *const u8,
     pub argument_bytes: usize,
-    /// Where the CPU finds a range that the kernel may use, or null. Valid until the kernel returns.
+    /// Where the CPU finds a range that the kernel may use, or null. Valid until the kernel
+    /// returns.
     pub resolve: extern "C" fn(&Launch, address: u64, bytes: usize, write: bool) -> *mut u8,
     /// The simulator's own, for `resolve`.
     pub private: *const c_void,

@@ -159,7 +159,10 @@ driver_calls! {
             parking_lot::MutexGuard::unlocked(&mut driver, || drain(handle));
         }
         let primary = driver.primary(device)?;
-        primary.retains = primary.retains.checked_sub(1).ok_or(Error::INVALID_CONTEXT)?;
+        primary.retains = primary
+            .retains
+            .checked_sub(1)
+            .ok_or(Error::INVALID_CONTEXT)?;
         if primary.retains == 0 {
             driver.destroy_context(handle);
         }
@@ -186,7 +189,10 @@ driver_calls! {
     }
 
     fn cuCtxDestroy_v2(context: Handle) {
-        require(state::lock().contexts.contains_key(&context), Error::INVALID_CONTEXT)?;
+        require(
+            state::lock().contexts.contains_key(&context),
+            Error::INVALID_CONTEXT,
+        )?;
         drain(context);
         state::lock().destroy_context(context);
         if top() == context {

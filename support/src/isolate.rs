@@ -32,8 +32,8 @@ pub struct Outcome {
 /// bodies, and exits after this one. So a test may call this many times, but from its own thread
 /// only, and should do little else.
 ///
-/// On a GPU, it skips if a variable starts with `CUHEAP_SIM`, or if it would lift the ban on managed
-/// memory.
+/// On a GPU, it skips if a variable starts with `CUHEAP_SIM`, or if it would lift the ban on
+/// managed memory.
 ///
 /// ```no_run
 /// for policy in ["plain", "pinned"] {

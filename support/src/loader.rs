@@ -40,12 +40,11 @@ fn fail(why: Arguments) -> ! {
 fn variable(name: &CStr) -> &'static [u8] {
     // SAFETY: no other thread can change the environment before `main`.
     let value = unsafe { libc::getenv(name.as_ptr()) };
-    // SAFETY: what `getenv` finds is a C string.
     if value.is_null() {
-        b""
-    } else {
-        unsafe { CStr::from_ptr(value) }.to_bytes()
+        return b"";
     }
+    // SAFETY: what `getenv` finds is a C string.
+    unsafe { CStr::from_ptr(value) }.to_bytes()
 }
 
 fn has_real_driver() -> bool {

@@ -59,11 +59,8 @@ impl Fault {
     pub fn fired(self) -> Option<&'static str> {
         let name = (controls().take_fault)();
         // SAFETY: the simulator gives null or a static C string.
-        (!name.is_null()).then(|| {
-            unsafe { CStr::from_ptr(name) }
-                .to_str()
-                .expect("an ASCII name")
-        })
+        let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })?;
+        Some(name.to_str().expect("an ASCII name"))
     }
 }
 
@@ -73,8 +70,8 @@ impl Drop for Fault {
     }
 }
 
-/// Makes the `nth` driver call from now (1 is the next), on any thread, do nothing and return `code`.
-/// A sticky code such as 700 also poisons every context.
+/// Makes the `nth` driver call from now (1 is the next), on any thread, do nothing and return
+/// `code`. A sticky code such as 700 also poisons every context.
 pub fn fail_nth_call(nth: u64, code: u32) -> Fault {
     Fault::arm(None, nth, code)
 }

@@ -41,12 +41,18 @@ driver_calls! {
     fn cuPointerGetAttribute(out: AnyOut, id: u32, address: usize) {
         let driver = state::lock();
         let region = driver.memory.find(address).ok_or(Error::INVALID_VALUE)?;
-        require(id != HOST_POINTER || region.memory != Memory::Device, Error::INVALID_VALUE)?;
+        require(
+            id != HOST_POINTER || region.memory != Memory::Device,
+            Error::INVALID_VALUE,
+        )?;
         write(&driver, &out, id, address)
     }
 
     fn cuPointerGetAttributes(count: u32, ids: *const u32, outs: *const AnyOut, address: usize) {
-        require(count > 0 && !ids.is_null() && !outs.is_null(), Error::INVALID_VALUE)?;
+        require(
+            count > 0 && !ids.is_null() && !outs.is_null(),
+            Error::INVALID_VALUE,
+        )?;
         let driver = state::lock();
         (0..count as usize).try_for_each(|index| {
             // SAFETY: the caller gave `count` of each.

@@ -94,7 +94,12 @@ driver_calls! {
 
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
         let driver = state::lock();
-        let taken = driver.memory.taken.get(&driver.current()?.gpu).copied().unwrap_or(0);
+        let taken = driver
+            .memory
+            .taken
+            .get(&driver.current()?.gpu)
+            .copied()
+            .unwrap_or(0);
         free.set(settings::device_bytes().saturating_sub(taken))?;
         total.set(settings::device_bytes())
     }

@@ -65,27 +65,39 @@ driver_calls! {
 
     fn cuMemHostRegister_v2(address: usize, len: usize, flags: u32) {
         let context = allocating_context()?;
-        require(len > 0 && address.checked_add(len).is_some() && flags < 16, Error::INVALID_VALUE)?;
+        require(
+            len > 0 && address.checked_add(len).is_some() && flags < 16,
+            Error::INVALID_VALUE,
+        )?;
         check_unclaimed(&state::lock().memory, address, len)?;
         pin(len)?;
         let read_only = flags & REGISTER_READ_ONLY != 0;
         require(populate(address, len, !read_only), Error::INVALID_VALUE)?;
         let memory = &mut state::lock().memory;
         check_unclaimed(memory, address, len)?;
-        memory.insert(Region { read_only, ..Region::new(Memory::Registered, &context, address, len) });
+        memory.insert(Region {
+            read_only,
+            ..Region::new(Memory::Registered, &context, address, len)
+        });
         Ok(())
     }
 
     fn cuMemHostUnregister(address: usize) {
         let context = allocating_context()?;
-        require(state::lock().memory.find(address).is_some(), Error::HOST_MEMORY_NOT_REGISTERED)?;
+        require(
+            state::lock().memory.find(address).is_some(),
+            Error::HOST_MEMORY_NOT_REGISTERED,
+        )?;
         release(address, &[Memory::Registered], &context)
     }
 
     fn cuMemHostGetDevicePointer_v2(out: Out<usize>, address: usize, flags: u32) {
         let driver = state::lock();
         driver.current()?;
-        let pinned = driver.memory.find(address).is_some_and(|region| region.is_host());
+        let pinned = driver
+            .memory
+            .find(address)
+            .is_some_and(|region| region.is_host());
         require(pinned && flags == 0, Error::INVALID_VALUE)?;
         out.set(address)
     }

@@ -166,9 +166,14 @@ fn prefetch(address: usize, bytes: usize, location: Location, stream: Handle) ->
 driver_calls! {
     fn cuMemAllocManaged(out: Out<usize>, len: usize, flags: u32) {
         let context = allocating_context()?;
-        require(len > 0 && matches!(flags, ATTACH_GLOBAL | ATTACH_HOST), Error::INVALID_VALUE)?;
+        require(
+            len > 0 && matches!(flags, ATTACH_GLOBAL | ATTACH_HOST),
+            Error::INVALID_VALUE,
+        )?;
         let front = Mapping::shared(len.saturating_add(ALIGNMENT))?.absent_after_fork();
-        let back = (!concurrent_managed_access()).then(|| front.alias()).transpose()?;
+        let back = (!concurrent_managed_access())
+            .then(|| front.alias())
+            .transpose()?;
         let pages = Arc::new(Pages { front, back });
         let region = Region::fresh(Memory::Managed, &context, pages, ALIGNMENT, len);
         let memory = &mut state::lock().memory;
@@ -201,15 +206,27 @@ driver_calls! {
         memory.managed_range(address, len)?;
         require(id == 1, Error::NOT_SUPPORTED)?;
         require(size == size_of::<i32>(), Error::INVALID_VALUE)?;
-        let mut pages = (address..address + len).step_by(PAGE).chain([address + len - 1]);
-        out.set(pages.all(|page| memory.advice_at(page).is_some_and(|it| it.read_mostly)).into())
+        let mut pages = (address..address + len)
+            .step_by(PAGE)
+            .chain([address + len - 1]);
+        out.set(
+            pages
+                .all(|page| memory.advice_at(page).is_some_and(|it| it.read_mostly))
+                .into(),
+        )
     }
 
     fn cuMemPrefetchAsync(address: usize, len: usize, device: i32, stream: Handle) {
         prefetch(address, len, Location::of_device(device), stream)
     }
 
-    fn cuMemPrefetchAsync_v2(address: usize, len: usize, location: Location, flags: u32, stream: Handle) {
+    fn cuMemPrefetchAsync_v2(
+        address: usize,
+        len: usize,
+        location: Location,
+        flags: u32,
+        stream: Handle,
+    ) {
         require(flags == 0, Error::INVALID_VALUE)?;
         prefetch(address, len, location, stream)
     }

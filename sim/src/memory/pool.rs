@@ -1,6 +1,7 @@
 //! Stream-ordered allocation. A stream gets a block back as soon as it has queued the free, and the
 //! free dirties the block when it runs, so a use that is not ordered before it reads wrong data.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::device;
@@ -38,6 +39,8 @@ pub struct Pool {
     release_threshold: usize,
     /// Oldest first.
     free: Vec<FreeBlock>,
+    /// The addresses of the blocks in `free`.
+    free_starts: BTreeSet<usize>,
     /// The bytes of the blocks in use, and of those with the free ones.
     used: Gauge,
     reserved: Gauge,
@@ -101,6 +104,7 @@ impl Driver {
                 let release = pool.reserved.now > keep && block.is_idle();
                 if release {
                     pool.reserved.now -= block.region.len;
+                    pool.free_starts.remove(&block.region.start);
                     self.memory.forget(&block.region);
                 }
                 !release
@@ -147,10 +151,10 @@ impl Driver {
         }))
     }
 
-    fn check_in_use(&mut self, region: &Arc<Region>) -> Result {
-        let free = &self.pools.find(region.owner)?.free;
+    fn check_in_use(&mut self, region: &Region) -> Result {
+        let pool = self.pools.find(region.owner)?;
         require(
-            !free.iter().any(|block| Arc::ptr_eq(&block.region, region)),
+            !pool.free_starts.contains(&region.start),
             Error::INVALID_VALUE,
         )
     }
@@ -160,6 +164,7 @@ impl Driver {
         self.memory.count_free(&region);
         let pool = self.pools.find(region.owner)?;
         pool.used.now -= region.len;
+        pool.free_starts.insert(region.start);
         pool.free.push(FreeBlock { region, free });
         Ok(())
     }
@@ -200,6 +205,7 @@ fn allocate(out: Out<usize>, len: usize, pool: Option<Handle>, stream: Handle) -
     });
     if let Some(index) = reusable {
         let region = pool.free.remove(index).region;
+        pool.free_starts.remove(&region.start);
         pool.used.add(len);
         driver.memory.count_allocation(&region);
         return out.set(region.start);
@@ -235,7 +241,9 @@ driver_calls! {
             return Ok(());
         }
         let region = driver.memory.starting_at(address);
-        let region = region.filter(|region| region.memory == Memory::Device).ok_or(Error::INVALID_VALUE)?;
+        let region = region
+            .filter(|region| region.memory == Memory::Device)
+            .ok_or(Error::INVALID_VALUE)?;
         let region = driver.adopt_into_pool(region)?;
         driver.check_in_use(&region)?;
         let freed = region.clone();
@@ -268,9 +276,16 @@ driver_calls! {
     }
 
     fn cuMemPoolCreate(out: Out<Handle>, properties: Option<&Properties>) {
-        let properties = properties.filter(|it| it.allocation_type == 1).ok_or(Error::INVALID_VALUE)?;
-        let Place::Gpu(gpu) = properties.location.place()? else { return Err(Error::NOT_SUPPORTED) };
-        out.set(state::lock().pools.add(Pool { gpu, ..Pool::default() }))
+        let properties = properties
+            .filter(|it| it.allocation_type == 1)
+            .ok_or(Error::INVALID_VALUE)?;
+        let Place::Gpu(gpu) = properties.location.place()? else {
+            return Err(Error::NOT_SUPPORTED);
+        };
+        out.set(state::lock().pools.add(Pool {
+            gpu,
+            ..Pool::default()
+        }))
     }
 
     // The entry stays, since blocks may outlive their pool, but it keeps none from now on.

@@ -142,7 +142,9 @@ impl Driver {
 
 driver_calls! {
     fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) {
-        let mode = mode.filter(|mode| **mode <= RELAXED).ok_or(Error::INVALID_VALUE)?;
+        let mode = mode
+            .filter(|mode| **mode <= RELAXED)
+            .ok_or(Error::INVALID_VALUE)?;
         *mode = THREAD_MODE.replace(*mode);
         Ok(())
     }
@@ -151,10 +153,23 @@ driver_calls! {
         let mut driver = state::lock();
         let origin = driver.stream_for_work(stream)?;
         require(mode <= RELAXED, Error::INVALID_VALUE)?;
-        require(driver.streams[&origin].role != Role::Legacy, Error::STREAM_CAPTURE_UNSUPPORTED)?;
-        require(driver.streams[&origin].capture.is_none(), Error::ILLEGAL_STATE)?;
+        require(
+            driver.streams[&origin].role != Role::Legacy,
+            Error::STREAM_CAPTURE_UNSUPPORTED,
+        )?;
+        require(
+            driver.streams[&origin].capture.is_none(),
+            Error::ILLEGAL_STATE,
+        )?;
         let (thread, ops, members) = (this_thread(), Vec::new(), BTreeMap::new());
-        let id = driver.captures.add(Capture { origin, thread, mode, ruined: false, ops, members });
+        let id = driver.captures.add(Capture {
+            origin,
+            thread,
+            mode,
+            ruined: false,
+            ops,
+            members,
+        });
         driver.streams.find(origin)?.capture = Some(id);
         Ok(())
     }
@@ -180,9 +195,16 @@ driver_calls! {
         let mut driver = state::lock();
         let key = driver.stream(stream)?;
         let stream = &driver.streams[&key];
-        let blocked = driver.streams.values().any(|other| other.capture.is_some() && stream.follows(other));
+        let blocked = driver
+            .streams
+            .values()
+            .any(|other| other.capture.is_some() && stream.follows(other));
         require(!blocked, Error::STREAM_CAPTURE_IMPLICIT)?;
-        status.set(driver.capture_of(key).map_or(2, |capture| capture.is_some().into()))
+        status.set(
+            driver
+                .capture_of(key)
+                .map_or(2, |capture| capture.is_some().into()),
+        )
     }
 
     fn cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, _flags: u64) {
@@ -202,7 +224,8 @@ driver_calls! {
         let mut driver = state::lock();
         let key = driver.stream_for_work(stream)?;
         let ops = driver.graphs.find(graph)?.clone();
-        ops.into_iter().try_for_each(|op| driver.submit(key, op).map(drop))
+        ops.into_iter()
+            .try_for_each(|op| driver.submit(key, op).map(drop))
     }
 
     fn cuGraphDestroy(graph: Handle) {

@@ -270,7 +270,12 @@ driver_calls! {
     }
 
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: Handle) {
-        copy(End::device(to), End::any(from), Shape::row(len), Some(stream))
+        copy(
+            End::device(to),
+            End::any(from),
+            Shape::row(len),
+            Some(stream),
+        )
     }
 
     fn cuMemcpyDtoH_v2(to: usize, from: usize, len: usize) {
@@ -278,7 +283,12 @@ driver_calls! {
     }
 
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: Handle) {
-        copy(End::any(to), End::device(from), Shape::row(len), Some(stream))
+        copy(
+            End::any(to),
+            End::device(from),
+            Shape::row(len),
+            Some(stream),
+        )
     }
 
     fn cuMemcpyDtoD_v2(to: usize, from: usize, len: usize) {
@@ -286,13 +296,28 @@ driver_calls! {
     }
 
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: Handle) {
-        copy(End::device(to), End::device(from), Shape::row(len), Some(stream))
+        copy(
+            End::device(to),
+            End::device(from),
+            Shape::row(len),
+            Some(stream),
+        )
     }
 
     fn cuMemcpyPeerAsync(
-        to: usize, _to_context: Handle, from: usize, _from_context: Handle, len: usize, stream: Handle,
+        to: usize,
+        _to_context: Handle,
+        from: usize,
+        _from_context: Handle,
+        len: usize,
+        stream: Handle,
     ) {
-        copy(End::device(to), End::device(from), Shape::row(len), Some(stream))
+        copy(
+            End::device(to),
+            End::device(from),
+            Shape::row(len),
+            Some(stream),
+        )
     }
 
     fn cuMemcpy2D_v2(request: Option<&PitchedCopy>) {

@@ -70,7 +70,11 @@ driver_calls! {
         let context = driver.current()?;
         require(flags < 8, Error::INVALID_VALUE)?;
         let reached = (flags & DISABLE_TIMING == 0).then(Arc::default);
-        out.set(driver.events.add(Event { context, record: Record::Never, reached }))
+        out.set(driver.events.add(Event {
+            context,
+            record: Record::Never,
+            reached,
+        }))
     }
 
     fn cuEventDestroy_v2(event: Handle) {
@@ -80,7 +84,10 @@ driver_calls! {
     fn cuEventRecord(handle: Handle, stream: Handle) {
         let mut driver = state::lock();
         let key = driver.stream_for_work(stream)?;
-        let (context, capture) = (driver.streams[&key].context.handle, driver.streams[&key].capture);
+        let (context, capture) = (
+            driver.streams[&key].context.handle,
+            driver.streams[&key].capture,
+        );
         let event = driver.events.find(handle)?;
         require(event.context.handle == context, Error::INVALID_HANDLE)?;
         let reached = event.reached.as_ref().map(|_| Arc::new(OnceLock::new()));
@@ -88,10 +95,13 @@ driver_calls! {
             Record::Captured(id, capture.progress_of(key))
         } else {
             if let Some(reached) = reached.clone() {
-                driver.submit(key, Op::new([], move || {
-                    reached.get_or_init(Instant::now);
-                    Ok(())
-                }))?;
+                driver.submit(
+                    key,
+                    Op::new([], move || {
+                        reached.get_or_init(Instant::now);
+                        Ok(())
+                    }),
+                )?;
             }
             Record::Queued(driver.ordered(key)?.tail())
         };

@@ -96,8 +96,12 @@ fn check_shape(grid: [u32; 3], block: [u32; 3]) -> Result<u64> {
 driver_calls! {
     fn cuLaunchKernel(
         function: Handle,
-        grid_x: u32, grid_y: u32, grid_z: u32,
-        block_x: u32, block_y: u32, block_z: u32,
+        grid_x: u32,
+        grid_y: u32,
+        grid_z: u32,
+        block_x: u32,
+        block_y: u32,
+        block_z: u32,
         _shared_bytes: u32,
         stream: Handle,
         parameters: *const *const u8,
@@ -110,7 +114,10 @@ driver_calls! {
         require(function.context == context.handle, Error::INVALID_HANDLE)?;
         let blocks = check_shape([grid_x, grid_y, grid_z], [block_x, block_y, block_z])?;
         require(extra == 0, Error::NOT_SUPPORTED)?;
-        require(function.parameter_sizes.is_empty() || !parameters.is_null(), Error::INVALID_VALUE)?;
+        require(
+            function.parameter_sizes.is_empty() || !parameters.is_null(),
+            Error::INVALID_VALUE,
+        )?;
 
         let (mut arguments, mut regions) = (Vec::new(), Vec::new());
         for (index, &size) in function.parameter_sizes.iter().enumerate() {
@@ -121,7 +128,9 @@ driver_calls! {
                 regions.extend(driver.memory.find(usize::from_ne_bytes(word)).cloned());
             }
         }
-        let op = Op::new(regions, move || run(function.kernel, context.gpu, blocks, &arguments));
+        let op = Op::new(regions, move || {
+            run(function.kernel, context.gpu, blocks, &arguments)
+        });
         driver.submit(key, op.into_kernel()).map(drop)
     }
 }

@@ -88,7 +88,9 @@ driver_calls! {
     fn cuModuleUnload(module: Handle) {
         let mut driver = state::lock();
         driver.current()?;
-        driver.functions.retain(|_, function| function.module != module);
+        driver
+            .functions
+            .retain(|_, function| function.module != module);
         driver.modules.destroy(module)
     }
 
@@ -102,7 +104,12 @@ driver_calls! {
             eprintln!("simulated driver: no host function is registered for the kernel {name}");
             return Err(Error::NOT_FOUND);
         };
-        let function = Function { context: *context, module, parameter_sizes, kernel };
+        let function = Function {
+            context: *context,
+            module,
+            parameter_sizes,
+            kernel,
+        };
         out.set(driver.functions.add(function))
     }
 }

@@ -146,7 +146,11 @@ fn observe(handle: Handle) -> Result<(Mark, Arc<Context>)> {
         return Err(capture.ruin(Error::STREAM_CAPTURE_UNSUPPORTED));
     }
     driver.check_safe_during_capture()?;
-    let stream = driver.ordered(key)?;
+    // Only the legacy stream answers for other streams' work.
+    if driver.streams[&key].role == Role::Legacy {
+        driver.ordered(key)?;
+    }
+    let stream = &driver.streams[&key];
     Ok((stream.tail(), stream.context.clone()))
 }
 

@@ -16,8 +16,8 @@ pub struct Group {
     pub kernels: &'static [(&'static str, HostKernel)],
 }
 
-/// Defines `GROUP` from the name of a PTX file and host functions. Each takes a [`Gpu`] and then the
-/// kernel's parameters, and may use `?` on memory accesses.
+/// Defines `GROUP` from the name of a PTX file and host functions. Each takes a [`Gpu`] and then
+/// the kernel's parameters, and may use `?` on memory accesses.
 macro_rules! kernels {
     ($ptx:literal; $(fn $name:ident($gpu:ident $(, $arg:ident: $type:ty)* $(,)?) $body:block)*) => {
         pub(super) const GROUP: super::host::Group = super::host::Group {
@@ -80,7 +80,8 @@ impl Gpu<'_> {
         if !first.is_aligned() {
             return Err(Trap::MisalignedAddress);
         }
-        // SAFETY: the simulator keeps the range alive until the kernel returns, and any bits are a `T`.
+        // SAFETY: the simulator keeps the range alive until the kernel returns, and any bits are a
+        // `T`.
         Ok(unsafe { std::slice::from_raw_parts(first, len as usize) })
     }
 }

@@ -10,8 +10,8 @@
 //! | `slow_add_u32` | `nanoseconds: u64, n: u64, value: u32, data: *mut u32` | waits, then adds |
 //! | `checksum_u8` | `n: u64, data: *const u8, out: *mut u64` | `*out =` [`checksum`] of `data` |
 //!
-//! To add a group, write `kernels/NAME.cu`, run `kernels/compile`, write `src/kernels/NAME.rs` after
-//! the pattern of `basic.rs`, and list it in `GROUPS`.
+//! To add a group, write `kernels/NAME.cu`, run `kernels/compile`, write `src/kernels/NAME.rs`
+//! after the pattern of `basic.rs`, and list it in `GROUPS`.
 
 #[macro_use]
 mod host;

@@ -34,6 +34,16 @@ fn fresh_memory_is_dirty_and_a_free_dirties_it_again() {
 }
 
 #[test]
+fn a_block_cannot_be_freed_twice() {
+    simulated(&[], || {
+        let stream = new_stream();
+        let block = stream.alloc_zeros::<u8>(1).unwrap().leak();
+        call!(cuMemFreeAsync(block, stream.cu_stream()));
+        assert_eq!(code!(cuMemFreeAsync(block, stream.cu_stream())), 1);
+    });
+}
+
+#[test]
 fn copies_and_kernels_are_held_to_the_last_byte() {
     simulated(&[], || {
         let stream = new_stream();
