@@ -1,1 +1,203 @@
-//! The counters layer.
+//! The counters behind [`stats`](crate::stats), and the words that they are kept by.
+
+mod snapshot;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use crossbeam::utils::CachePadded;
+
+pub use snapshot::{KindStats, Stats, TransferStats};
+
+/// Where a block lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Ordinary pageable host memory.
+    Plain,
+    /// Page-locked host memory, which the GPU reaches by DMA.
+    Pinned,
+    /// CUDA managed memory, which migrates between the CPU and the GPU.
+    Managed,
+    /// The GPU's own memory.
+    Device,
+}
+
+impl Kind {
+    /// Every kind.
+    pub const ALL: [Self; 4] = [Self::Plain, Self::Pinned, Self::Managed, Self::Device];
+
+    #[inline]
+    pub(crate) fn counters(self) -> &'static KindCounters {
+        static KINDS: [CachePadded<KindCounters>; 4] =
+            [const { CachePadded::new(KindCounters::new()) }; 4];
+        &KINDS[self as usize]
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["plain", "pinned", "managed", "device"][*self as usize])
+    }
+}
+
+/// The way that a copy's bytes went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    /// By DMA, straight from or to pinned memory.
+    Direct,
+    /// Pageable memory, through cuheap's pinned ring.
+    Staged,
+    /// Pageable memory, handed straight to the driver.
+    Driver,
+    /// From or to managed memory.
+    Managed,
+    /// Within one GPU, or between two.
+    DeviceToDevice,
+    /// Within host memory.
+    HostToHost,
+}
+
+impl Route {
+    /// Every route.
+    pub const ALL: [Self; 6] = [
+        Self::Direct,
+        Self::Staged,
+        Self::Driver,
+        Self::Managed,
+        Self::DeviceToDevice,
+        Self::HostToHost,
+    ];
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Direct => "direct",
+            Self::Staged => "staged",
+            Self::Driver => "driver",
+            Self::Managed => "managed",
+            Self::DeviceToDevice => "device to device",
+            Self::HostToHost => "host to host",
+        })
+    }
+}
+
+/// Why plain memory was served where another kind was wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fallback {
+    /// There is no usable CUDA driver.
+    NoDriver,
+    /// There is no such GPU.
+    NoDevice,
+    /// The machine, or the heap's constructor, does not allow this kind.
+    Unsupported,
+    /// The kind's limit was reached.
+    LimitReached,
+    /// The driver or the system refused the memory.
+    Refused,
+    /// The driver could not be called: in a stream callback, in a forked child, or during exit.
+    DriverOffLimits,
+}
+
+impl Fallback {
+    /// Every reason.
+    pub const ALL: [Self; 6] = [
+        Self::NoDriver,
+        Self::NoDevice,
+        Self::Unsupported,
+        Self::LimitReached,
+        Self::Refused,
+        Self::DriverOffLimits,
+    ];
+}
+
+/// A number of bytes, and the most that it has been.
+#[derive(Debug)]
+pub(crate) struct Gauge {
+    now: AtomicUsize,
+    peak: AtomicUsize,
+}
+
+impl Gauge {
+    pub const fn new() -> Self {
+        Self {
+            now: AtomicUsize::new(0),
+            peak: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn add(&self, bytes: usize) {
+        self.reached(self.now.fetch_add(bytes, Relaxed) + bytes);
+    }
+
+    /// Adds unless that would pass `limit`; the error is the present value.
+    pub fn add_within(&self, bytes: usize, limit: usize) -> Result<(), usize> {
+        let grow = |now: usize| now.checked_add(bytes).filter(|&sum| sum <= limit);
+        self.reached(self.now.fetch_update(Relaxed, Relaxed, grow)? + bytes);
+        Ok(())
+    }
+
+    pub fn sub(&self, bytes: usize) {
+        self.now.fetch_sub(bytes, Relaxed);
+    }
+
+    pub fn now(&self) -> usize {
+        self.now.load(Relaxed)
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak.load(Relaxed)
+    }
+
+    fn reached(&self, value: usize) {
+        if value > self.peak() {
+            self.peak.fetch_max(value, Relaxed);
+        }
+    }
+}
+
+pub(crate) struct KindCounters {
+    /// Bytes taken from the system or the driver. The kind's limit applies to this.
+    pub reserved: Gauge,
+    /// The part of those that is in slabs, large blocks and caches.
+    pub in_use: Gauge,
+    driver_calls: AtomicU64,
+    fallbacks: [AtomicU64; Fallback::ALL.len()],
+}
+
+impl KindCounters {
+    const fn new() -> Self {
+        Self {
+            reserved: Gauge::new(),
+            in_use: Gauge::new(),
+            driver_calls: AtomicU64::new(0),
+            fallbacks: [const { AtomicU64::new(0) }; Fallback::ALL.len()],
+        }
+    }
+
+    pub fn count_driver_call(&self) {
+        self.driver_calls.fetch_add(1, Relaxed);
+    }
+
+    /// Returns whether this is the first fallback for that reason.
+    pub fn count_fallback(&self, reason: Fallback) -> bool {
+        self.fallbacks[reason as usize].fetch_add(1, Relaxed) == 0
+    }
+}
+
+/// Calls and bytes, by route.
+pub(crate) struct Transfers([CachePadded<[AtomicU64; 2]>; Route::ALL.len()]);
+
+pub(crate) static TRANSFERS: Transfers = Transfers(
+    [const { CachePadded::new([AtomicU64::new(0), AtomicU64::new(0)]) }; Route::ALL.len()],
+);
+
+impl Transfers {
+    #[inline]
+    pub fn record(&self, route: Route, bytes: usize) {
+        let [calls, total] = &*self.0[route as usize];
+        calls.fetch_add(1, Relaxed);
+        total.fetch_add(bytes as u64, Relaxed);
+    }
+}

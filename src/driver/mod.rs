@@ -1,1 +1,21 @@
-//! The driver layer.
+//! The few driver calls that are made from inside the allocator, or whose ABI varies by version.
+//!
+//! They go through a `dlopen` table of our own, because cudarc's loader allocates and panics.
+//! Nothing here allocates, except to turn a [`Refusal`] into an [`Error`](crate::Error).
+
+mod context;
+mod lifetime;
+mod memory;
+mod refusal;
+pub(crate) mod sync;
+mod table;
+
+pub(crate) use context::{RelaxedCapture, Session, check_managed_access};
+#[allow(unused_imports)]
+pub(crate) use lifetime::{
+    Permit, absence, forbid_on_this_thread, may_call, permit, ready, start, stay_loaded, usable,
+};
+pub use memory::Advice;
+#[allow(unused_imports)]
+pub(crate) use memory::{Foreign, describe, prefetch};
+pub(crate) use refusal::Refusal;

@@ -1,1 +1,43 @@
-//! The heap layer.
+//! One engine for every kind of host memory, with `GlobalAlloc` on top.
+//!
+//! From the bottom: `span` describes a run of pages; `pages` splits and merges them; a `shard`
+//! holds one thread's slabs and recent spans; an `arena` is all of those for one source; `thread`
+//! caches the global heap's small blocks. No state lies inside a block.
+//!
+//! Locks nest in the order in which `fork` takes them. None is held across a driver call.
+
+mod advice;
+mod allocation;
+mod allocators;
+mod arena;
+mod class;
+mod control;
+mod fork;
+mod global;
+mod growth;
+mod janitor;
+mod marks;
+mod outlook;
+mod pages;
+mod pool;
+mod route;
+mod scope;
+mod shard;
+mod span;
+mod thread;
+mod validate;
+
+pub use advice::advise;
+#[allow(unused_imports)]
+pub(crate) use allocation::{Allocation, Reclaim, set_reclaimer};
+pub use allocators::{ManagedAlloc, PinnedAlloc};
+pub use control::{configure, stats, trim};
+pub use global::Heap;
+#[allow(unused_imports)]
+pub(crate) use marks::{Watch, watch};
+pub use outlook::Outlook;
+pub use pool::{Pool, PoolStats};
+pub use scope::{managed_scope, pinned_scope, plain_scope};
+pub use validate::validate_heap;
+
+pub use allocator_api2;

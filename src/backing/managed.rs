@@ -1,0 +1,38 @@
+//! Managed segments.
+
+use std::sync::OnceLock;
+
+use super::{charge, refund};
+use crate::config::{Key, settings};
+use crate::counters::Kind;
+use crate::driver::{self, Refusal, Session};
+use crate::registry::CHUNK;
+
+/// The cap on managed bytes, or why there can be none at all. It allocates no managed memory.
+pub(crate) fn limit() -> Result<usize, Refusal> {
+    static FREE_AT_FIRST: OnceLock<usize> = OnceLock::new();
+    driver::check_managed_access()?;
+    match (settings().managed_limit(), FREE_AT_FIRST.get()) {
+        (Some(0), _) => Err(Refusal::Limit {
+            kind: Kind::Managed,
+            held: 0,
+            limit: 0,
+        }),
+        (Some(limit), _) | (None, Some(&limit)) => Ok(limit),
+        (None, None) => {
+            let free = Session::open()?.free_device_memory()?;
+            Ok(*FREE_AT_FIRST.get_or_init(|| free))
+        }
+    }
+}
+
+/// Gives the driver's allocation, in which `len` bytes lie at the first chunk boundary, and its GPU.
+pub(super) fn obtain(len: usize) -> Result<(usize, usize), Refusal> {
+    settings().fix(Key::ManagedLimit);
+    charge(Kind::Managed, len, limit()?)?;
+    // The driver promises no alignment. The padding is never touched, so it holds no memory.
+    let padded = len.saturating_add(CHUNK);
+    Session::open()
+        .and_then(|session| Ok((session.allocate_managed(padded)?, session.ordinal)))
+        .inspect_err(|_| refund(Kind::Managed, len))
+}

@@ -1,0 +1,142 @@
+//! Mappings and threads, straight from the system. memmap2 cannot place or move a mapping, and
+//! `std`'s threads allocate.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use crate::config::machine::page_size;
+use crate::driver::Refusal;
+use crate::registry::CHUNK;
+
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+
+/// A mapping that starts on a chunk, and is unmapped on drop unless it is kept.
+pub(super) struct Mapping(Range<usize>);
+
+impl Mapping {
+    /// Zeroed private memory, on huge pages where the system gives them.
+    pub fn anonymous(len: usize) -> Result<Self, Refusal> {
+        let mapping = Self::new(len, ANONYMOUS, -1)?;
+        mapping.advise(libc::MADV_HUGEPAGE);
+        Ok(mapping)
+    }
+
+    /// `len` is a multiple of the system's page size.
+    pub fn new(len: usize, flags: c_int, file: c_int) -> Result<Self, Refusal> {
+        let map = |at: usize, len, protection, flags, file| {
+            // SAFETY: the only fixed address passed here is inside our own reservation.
+            match unsafe { libc::mmap(at as *mut c_void, len, protection, flags, file, 0) } {
+                libc::MAP_FAILED => Err(Refusal::system("mmap")),
+                start => Ok(start as usize),
+            }
+        };
+        let padded = len.saturating_add(CHUNK);
+        let start = map(0, padded, libc::PROT_NONE, ANONYMOUS, -1)?;
+        let base = start.next_multiple_of(CHUNK);
+        drop((Self(start..base), Self(base + len..start + padded)));
+        let mapping = Self(base..base + len);
+        map(base, len, READ_WRITE, flags | libc::MAP_FIXED, file)?;
+        Ok(mapping)
+    }
+
+    /// Takes back a mapping that was kept.
+    ///
+    /// # Safety
+    /// Nothing else owns or uses it.
+    pub unsafe fn adopt(base: usize, len: usize) -> Self {
+        Self(base..base + len)
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.0.clone()
+    }
+
+    pub fn keep(self) -> usize {
+        std::mem::ManuallyDrop::new(self).0.start
+    }
+
+    /// Gives a hint that changes no byte.
+    pub fn advise(&self, hint: c_int) {
+        // SAFETY: the range is ours.
+        unsafe { libc::madvise(self.0.start as *mut c_void, self.0.len(), hint) };
+    }
+
+    /// Moves the mapping to `base`, in one step, in place of whatever is there.
+    ///
+    /// # Safety
+    /// What is there is ours and holds the same bytes, or nothing is there.
+    pub unsafe fn move_to(self, base: usize) -> bool {
+        let (from, len) = (self.0.start as *mut c_void, self.0.len());
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        // SAFETY: as the caller promises.
+        let moved = unsafe { libc::mremap(from, len, len, flags, base) } != libc::MAP_FAILED;
+        if moved {
+            self.keep();
+        }
+        moved
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            // SAFETY: the range is ours, and nothing uses it any more.
+            unsafe { libc::munmap(self.0.start as *mut c_void, self.0.len()) };
+        }
+    }
+}
+
+/// Gives the pages of `range` back to the system, after which it reads as zeros.
+///
+/// # Safety
+/// The range is in a plain segment, and its bytes are not needed.
+pub(crate) unsafe fn purge(range: Range<usize>) {
+    let page = page_size();
+    let start = range.start.next_multiple_of(page).min(range.end);
+    let end = (range.end / page * page).max(start);
+    // SAFETY: as the caller promises.
+    unsafe {
+        // The kernel refuses for pages that the program has locked.
+        if libc::madvise(start as *mut c_void, end - start, libc::MADV_DONTNEED) != 0 {
+            (start as *mut u8).write_bytes(0, end - start);
+        }
+        (range.start as *mut u8).write_bytes(0, start - range.start);
+        (end as *mut u8).write_bytes(0, range.end - end);
+    }
+}
+
+/// Starts a thread that takes no signals, without using Rust's allocator.
+///
+/// # Safety
+/// `main` is sound to run with `argument` until the thread ends.
+pub(crate) unsafe fn spawn(
+    main: extern "C" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> Option<libc::pthread_t> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut thread = MaybeUninit::uninit();
+    // SAFETY: each out-parameter is written before it is read. The thread inherits the mask.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let code = libc::pthread_create(thread.as_mut_ptr(), std::ptr::null(), main, argument);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
+        (code == 0).then(|| thread.assume_init())
+    }
+}
+
+/// Whether `addr` is on the calling thread's stack.
+pub(crate) fn is_stack(addr: usize) -> bool {
+    let (mut attributes, mut low, mut len) = (MaybeUninit::uninit(), null_mut(), 0);
+    // SAFETY: `attributes` is read and destroyed only once it has been filled in.
+    unsafe {
+        if libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut len);
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
+    }
+    addr.wrapping_sub(low as usize) < len
+}

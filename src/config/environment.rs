@@ -1,0 +1,95 @@
+//! Reads the `CUHEAP_` variables, and reports the bad ones.
+
+use std::ffi::{CStr, c_char};
+use std::sync::atomic::Ordering;
+
+use super::{KEYS, Key, Origin, Settings, Slot, parse, say};
+
+const PREFIX: &[u8] = b"CUHEAP_";
+
+unsafe extern "C" {
+    static environ: *const *const c_char;
+}
+
+/// The process's variables, borrowed in place because `std::env` allocates.
+fn variables() -> impl Iterator<Item = (&'static [u8], &'static [u8])> {
+    // SAFETY: whoever changes the environment promises that no other thread is reading it.
+    let list = unsafe { environ };
+    (0..)
+        .map_while(move |index| {
+            // SAFETY: `environ` is null, or a list of C strings that ends with a null.
+            unsafe {
+                let entry = (!list.is_null()).then(|| *list.add(index))?;
+                (!entry.is_null()).then(|| CStr::from_ptr(entry).to_bytes())
+            }
+        })
+        .filter_map(|entry| {
+            let equals = entry.iter().position(|&byte| byte == b'=')?;
+            Some((&entry[..equals], entry[equals + 1..].trim_ascii()))
+        })
+}
+
+pub(super) fn read_into(settings: &Settings) {
+    for (name, text) in variables() {
+        let ours = name
+            .get(..PREFIX.len())
+            .is_some_and(|start| start.eq_ignore_ascii_case(PREFIX));
+        if !ours || text.is_empty() {
+            continue;
+        }
+        let nearest = KEYS
+            .iter()
+            .map(|&(key, known)| (edits(name, known.as_bytes()), key, known))
+            .min_by_key(|&(edits, ..)| edits);
+        match nearest {
+            Some((_, key, known)) if name == known.as_bytes() => {
+                if let Some(value) = value_of(key, known, text) {
+                    let word = Slot::pack(value, Origin::Environment);
+                    settings.0[key as usize].0.store(word, Ordering::Release);
+                }
+            }
+            // Names that are far from ours belong to other tools.
+            Some((..=2, _, known)) => say(format_args!(
+                "{} is not a setting and is ignored; did you mean {known}?",
+                name.escape_ascii()
+            )),
+            _ => {}
+        }
+    }
+}
+
+fn value_of(key: Key, name: &str, text: &[u8]) -> Option<u64> {
+    if key == Key::Trace && str::from_utf8(text).ok().and_then(parse::switch) == Some(false) {
+        return None;
+    }
+    key.parse(text).or_else(|| {
+        // Whoever set this limit wanted one, so a slip must not lift it.
+        let forbids = key == Key::ManagedLimit;
+        let outcome = if forbids {
+            "no managed memory will be allocated"
+        } else {
+            "the default holds"
+        };
+        say(format_args!(
+            "{name}=\"{}\" is not valid: it takes {}; {outcome}",
+            text[..text.len().min(80)].escape_ascii(),
+            key.takes()
+        ));
+        forbids.then_some(0)
+    })
+}
+
+/// The edit distance from `typed` to `known`, letter case aside.
+fn edits(typed: &[u8], known: &[u8]) -> usize {
+    let mut row: [usize; 32] = std::array::from_fn(|index| index);
+    for letter in typed {
+        let mut diagonal = row[0];
+        row[0] += 1;
+        for (index, other) in known.iter().enumerate() {
+            let replaced = diagonal + usize::from(!letter.eq_ignore_ascii_case(other));
+            diagonal = row[index + 1];
+            row[index + 1] = replaced.min(row[index] + 1).min(diagonal + 1);
+        }
+    }
+    row[known.len()]
+}

@@ -1,0 +1,163 @@
+//! When the driver may be called: after it starts, before exit, outside forked children, and not
+//! on threads that forbid it.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::Refusal;
+use super::sync::Gate;
+use super::table::Table;
+
+/// How long exit waits for calls in flight. One may be stuck behind a kernel that never ends.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const NO_DEVICE: u32 = 100;
+
+/// The number of GPUs, or why there is none to use.
+static STARTED: OnceLock<Result<usize, Refusal>> = OnceLock::new();
+static CALLERS: Gate = Gate::new();
+/// Says that `CALLERS` is shut, from a cache line that permits do not write.
+static CLOSED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static FORBIDDEN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Loads and starts the driver. After `Ok`, cudarc's loader finds it too.
+#[inline]
+pub(crate) fn start() -> crate::Result<()> {
+    ready()?;
+    Ok(())
+}
+
+/// As [`start`], without allocating. Gives the number of GPUs.
+#[inline]
+pub(crate) fn ready() -> Result<usize, Refusal> {
+    if !usable() {
+        return Err(Refusal::Closed);
+    }
+    STARTED.get().copied().unwrap_or_else(start_now)
+}
+
+/// Racing threads all get here. Each step may be repeated, so none waits on a lock of ours.
+#[cold]
+fn start_now() -> Result<usize, Refusal> {
+    may_call()?;
+    let _reentry = forbid_on_this_thread();
+    let _permit = permit().ok_or(Refusal::Closed)?;
+    let outcome = Table::get().and_then(|table| {
+        let mut count = 0;
+        // SAFETY: `count` is valid for writing.
+        let code = unsafe {
+            match (table.init)(0) {
+                0 => (table.device_count)(&mut count),
+                code => code,
+            }
+        };
+        match code {
+            0 if count > 0 => Ok(count as usize),
+            0 | NO_DEVICE => Err(Refusal::NoGpu),
+            _ => Err(Refusal::InitFailed(code)),
+        }
+    });
+    if outcome.is_ok() {
+        watch_for_exit();
+    }
+    *STARTED.get_or_init(|| outcome)
+}
+
+/// Why the driver is known to be of no use, found without calling it.
+pub(crate) fn absence() -> Option<Refusal> {
+    if !usable() {
+        return Some(Refusal::Closed);
+    }
+    STARTED.get()?.err()
+}
+
+/// False once exit has begun, and in a child forked after the driver was loaded.
+#[inline]
+pub(crate) fn usable() -> bool {
+    !CLOSED.load(Relaxed)
+}
+
+/// Whether this thread may call the driver now.
+#[inline]
+pub(crate) fn may_call() -> Result<(), Refusal> {
+    match (usable(), FORBIDDEN.get()) {
+        (false, _) => Err(Refusal::Closed),
+        (_, true) => Err(Refusal::Forbidden),
+        _ => Ok(()),
+    }
+}
+
+/// Holds exit back during a short run of driver calls.
+pub(crate) struct Permit(());
+
+#[inline]
+pub(crate) fn permit() -> Option<Permit> {
+    (usable() && CALLERS.enter()).then(|| Permit(()))
+}
+
+impl Drop for Permit {
+    #[inline]
+    fn drop(&mut self) {
+        CALLERS.leave();
+    }
+}
+
+/// See [`forbid_on_this_thread`].
+pub(crate) struct Forbidden {
+    before: bool,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+/// While the guard lives, the heap makes no driver call on this thread.
+#[must_use]
+pub(crate) fn forbid_on_this_thread() -> Forbidden {
+    Forbidden {
+        before: FORBIDDEN.replace(true),
+        on_this_thread: PhantomData,
+    }
+}
+
+impl Drop for Forbidden {
+    fn drop(&mut self) {
+        FORBIDDEN.set(self.before);
+    }
+}
+
+/// Exit handlers run newest first, so this one runs before those that the driver has set so far.
+pub(super) fn watch_for_exit() {
+    extern "C" fn on_exit() {
+        if !CLOSED.swap(true, Relaxed) {
+            let began = Instant::now();
+            CALLERS.shut(|| began.elapsed() < EXIT_PATIENCE);
+        }
+    }
+    // SAFETY: the handler stays mapped, by `stay_loaded`.
+    unsafe { libc::atexit(on_exit) };
+}
+
+pub(super) fn watch_for_fork() {
+    extern "C" fn in_child() {
+        CLOSED.store(true, Relaxed);
+    }
+    stay_loaded();
+    // SAFETY: the handler stays mapped, and only stores to an atomic.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+}
+
+/// Keeps `dlclose` from unmapping a shared library that holds cuheap, whose threads and
+/// destructors would outlive it.
+pub(crate) fn stay_loaded() {
+    // SAFETY: `dladdr` fills in `info`, and `RTLD_NOLOAD` runs no code.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(stay_loaded as *const _, &mut info) != 0 {
+            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+            libc::dlopen(info.dli_fname, flags);
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Waiting and locking that never allocate and that can be carried through a fork.
+//!
+//! The protocols are written over [`Word`], so that loom checks the very code that runs.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+use std::time::Duration;
+
+/// An atomic `usize`: `std`'s, or loom's.
+pub(crate) trait Word {
+    fn get(&self, order: Ordering) -> usize;
+    fn set(&self, value: usize, order: Ordering);
+    fn replace(&self, value: usize, order: Ordering) -> usize;
+    fn change(&self, order: Ordering, new: impl Fn(usize) -> Option<usize>) -> Option<usize>;
+    /// Lets others run, for longer as `round` grows.
+    fn pause(round: u32);
+}
+
+macro_rules! impl_word {
+    ($atomic:ty, $pause:expr) => {
+        impl Word for $atomic {
+            #[inline]
+            fn get(&self, order: Ordering) -> usize {
+                self.load(order)
+            }
+            #[inline]
+            fn set(&self, value: usize, order: Ordering) {
+                self.store(value, order);
+            }
+            #[inline]
+            fn replace(&self, value: usize, order: Ordering) -> usize {
+                self.swap(value, order)
+            }
+            #[inline]
+            fn change(
+                &self,
+                order: Ordering,
+                new: impl Fn(usize) -> Option<usize>,
+            ) -> Option<usize> {
+                self.fetch_update(order, Relaxed, new).ok()
+            }
+            fn pause(round: u32) {
+                $pause(round);
+            }
+        }
+    };
+}
+
+impl_word!(AtomicUsize, pause);
+#[cfg(loom)]
+impl_word!(
+    loom::sync::atomic::AtomicUsize,
+    |_| loom::thread::yield_now()
+);
+
+/// Spins, then yields, then sleeps: a holder of lower priority gets to run in the end.
+pub(crate) fn pause(round: u32) {
+    match round {
+        0..24 => (0..1 << (round / 4)).for_each(|_| std::hint::spin_loop()),
+        24..40 => std::thread::yield_now(),
+        _ => std::thread::sleep(Duration::from_micros(round.min(500).into())),
+    }
+}
+
+/// A lock for short holds. It costs one atomic operation where a mutex costs two.
+pub(crate) struct Lock<T, W = AtomicUsize> {
+    held: W,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the lock lends the value to one thread at a time.
+unsafe impl<T: Send, W: Sync> Sync for Lock<T, W> {}
+
+impl<T> Lock<T> {
+    pub const fn new(value: T) -> Self {
+        Self {
+            held: AtomicUsize::new(0),
+            value: UnsafeCell::new(value),
+        }
+    }
+}
+
+impl<T, W: Word> Lock<T, W> {
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, T, W> {
+        if self.held.replace(1, Acquire) != 0 {
+            self.wait();
+        }
+        Guard(self)
+    }
+
+    /// # Safety
+    /// The calling thread, or the one that it was forked from, forgot a guard of this lock.
+    pub unsafe fn resume(&self) -> Guard<'_, T, W> {
+        Guard(self)
+    }
+
+    #[cold]
+    fn wait(&self) {
+        let mut round = 0;
+        while (self.held.change(Acquire, |held| (held == 0).then_some(1))).is_none() {
+            W::pause(round);
+            round = round.saturating_add(1);
+        }
+    }
+}
+
+/// A lock that is held across `fork`, so that the child finds what it guards in one piece.
+pub(crate) trait ForkLock {
+    fn hold(&self);
+    /// # Safety
+    /// The calling thread, or the one that it was forked from, called `hold`.
+    unsafe fn release(&self);
+}
+
+impl<T> ForkLock for Lock<T> {
+    fn hold(&self) {
+        std::mem::forget(self.lock());
+    }
+
+    unsafe fn release(&self) {
+        // SAFETY: as the caller promises.
+        drop(unsafe { self.resume() });
+    }
+}
+
+pub(crate) struct Guard<'a, T, W: Word = AtomicUsize>(&'a Lock<T, W>);
+
+impl<T, W: Word> Deref for Guard<'_, T, W> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the lock is held.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T, W: Word> DerefMut for Guard<'_, T, W> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the lock is held.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T, W: Word> Drop for Guard<'_, T, W> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.held.set(0, Release);
+    }
+}
+
+/// Counts those inside, and can be shut to newcomers. The low bit says that it is shut.
+pub(crate) struct Gate<W = AtomicUsize>(W);
+
+impl Gate {
+    pub const fn new() -> Self {
+        Self(AtomicUsize::new(0))
+    }
+}
+
+impl<W: Word> Gate<W> {
+    #[inline]
+    pub fn enter(&self) -> bool {
+        let join = |word| (word & 1 == 0).then_some(word + 2);
+        self.0.change(Acquire, join).is_some()
+    }
+
+    #[inline]
+    pub fn leave(&self) {
+        self.0.change(Release, |word| word.checked_sub(2));
+    }
+
+    /// Shuts the gate, and waits until everyone has left or `patient` says no.
+    pub fn shut(&self, patient: impl Fn() -> bool) {
+        self.0.change(Relaxed, |word| Some(word | 1));
+        let mut round = 0;
+        while self.0.get(Acquire) != 1 && patient() {
+            W::pause(round);
+            round = round.saturating_add(1);
+        }
+    }
+
+    /// Opens a gate that everyone has left.
+    pub fn reopen(&self) {
+        self.0.set(0, Release);
+    }
+}
+
+#[cfg(all(test, loom))]
+mod tests {
+    use loom::cell::UnsafeCell;
+    use loom::sync::atomic::AtomicUsize;
+    use std::sync::Arc;
+
+    use super::{Gate, Lock};
+
+    #[test]
+    fn loom_lock_lends_to_one_thread_at_a_time() {
+        loom::model(|| {
+            let lock = Arc::new(Lock {
+                held: AtomicUsize::new(0),
+                value: UnsafeCell::new(0).into(),
+            });
+            // SAFETY: loom fails the test if two of these overlap.
+            let bump = |count: &UnsafeCell<u32>| count.with_mut(|count| unsafe { *count += 1 });
+            let theirs = lock.clone();
+            let other = loom::thread::spawn(move || bump(&theirs.lock()));
+            bump(&lock.lock());
+            other.join().unwrap();
+            // SAFETY: the other thread has ended.
+            assert_eq!(lock.lock().with(|count| unsafe { *count }), 2);
+        });
+    }
+
+    #[test]
+    fn loom_nobody_is_inside_a_gate_that_was_shut() {
+        loom::model(|| {
+            let shared = Arc::new((Gate(AtomicUsize::new(0)), UnsafeCell::new(false)));
+            let theirs = shared.clone();
+            let visitor = loom::thread::spawn(move || {
+                let (gate, torn_down) = &*theirs;
+                if gate.enter() {
+                    // SAFETY: loom fails the test if this overlaps a write.
+                    assert!(!torn_down.with(|flag| unsafe { *flag }));
+                    gate.leave();
+                }
+            });
+            let (gate, torn_down) = &*shared;
+            gate.shut(|| true);
+            for value in [true, false] {
+                // SAFETY: loom fails the test if this overlaps a read.
+                torn_down.with_mut(|flag| unsafe { *flag = value });
+            }
+            gate.reopen();
+            visitor.join().unwrap();
+        });
+    }
+}

@@ -1,0 +1,172 @@
+//! `allocator-api2` allocators, which give growable collections in pinned or managed memory.
+
+use std::alloc::Layout;
+use std::ptr::NonNull;
+
+use allocator_api2::alloc::{AllocError, Allocator};
+
+use super::arena::{Arena, Intent};
+use super::span::Span;
+use super::{Pool, allocation, thread};
+use crate::counters::Kind;
+
+/// Allocates pinned memory, or plain memory where none can be had, under any global allocator.
+///
+/// The driver sees it as pinned, so cudarc's own copies of a slice of it return before they are
+/// done, as for any pinned buffer. A [`Queue`](crate::Queue)'s copies wait.
+///
+/// ```
+/// use cuheap::PinnedAlloc;
+/// use cuheap::allocator_api2::vec::Vec;
+///
+/// let mut samples = Vec::new_in(PinnedAlloc);
+/// samples.extend((0..1000).map(|i| i as f32));
+/// assert_eq!(samples[999], 999.0);
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PinnedAlloc;
+
+/// Allocates managed memory, or plain memory on a machine with no GPU, under any global allocator.
+/// What [`PinnedAlloc`] says of cudarc's copies holds here too.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ManagedAlloc;
+
+/// What differs between the allocators.
+trait Supply {
+    fn take(&self, layout: Layout, intent: Intent) -> Option<usize>;
+
+    /// Runs `change`, which makes a block `size` bytes longer, if there is room for that.
+    fn admit(&self, _size: usize, change: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        change()
+    }
+
+    fn discharge(&self, _size: usize) {}
+}
+
+impl Supply for PinnedAlloc {
+    fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
+        Some(
+            allocation::allocate_or_plain(Kind::Pinned, layout, intent)
+                .ok()?
+                .0,
+        )
+    }
+}
+
+impl Supply for ManagedAlloc {
+    fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
+        Some(
+            allocation::allocate_or_plain(Kind::Managed, layout, intent)
+                .ok()?
+                .0,
+        )
+    }
+}
+
+impl Supply for Pool {
+    fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
+        allocation::allocate(self.kind(), layout, intent).ok()
+    }
+
+    fn admit(&self, size: usize, change: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        let change = || change().ok_or_else(|| crate::driver::Refusal::NO_RECORDS.into());
+        self.charged(size, change).ok()
+    }
+
+    fn discharge(&self, size: usize) {
+        self.refund(size);
+    }
+}
+
+fn handed_out(addr: Option<usize>, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    let start = addr.and_then(|addr| NonNull::new(addr as *mut u8));
+    Ok(NonNull::slice_from_raw_parts(
+        start.ok_or(AllocError)?,
+        layout.size(),
+    ))
+}
+
+/// Empty blocks take no memory, since collections do not free them.
+fn take(supply: &impl Supply, layout: Layout, intent: Intent) -> Option<usize> {
+    match layout.size() {
+        0 => Some(layout.align()),
+        _ => supply.take(layout, intent),
+    }
+}
+
+/// # Safety
+/// `block` is a live block with the layout `old`, which is not used again if this gives an address.
+unsafe fn reshape(
+    supply: &impl Supply,
+    block: NonNull<u8>,
+    old: Layout,
+    new: Layout,
+) -> Option<usize> {
+    let (addr, shrinks) = (block.as_ptr() as usize, new.size() < old.size());
+    if old.size().min(new.size()) > 0
+        && addr.is_multiple_of(new.align())
+        && Arena::resize(
+            Span::at(addr)?,
+            addr,
+            new,
+            shrinks,
+            thread::current().shard(),
+        )
+    {
+        return Some(addr);
+    }
+    let intent = if shrinks {
+        Intent::Uninitialised
+    } else {
+        Intent::Growing
+    };
+    let moved = take(supply, new, intent)?;
+    if old.size() > 0 {
+        // SAFETY: both blocks are live, distinct and long enough; the caller gives up the old.
+        unsafe {
+            (moved as *mut u8).copy_from_nonoverlapping(block.as_ptr(), old.size().min(new.size()));
+            allocation::free(addr);
+        }
+    }
+    Some(moved)
+}
+
+macro_rules! impl_allocator {
+    ($($supply:ty),*) => {$(
+        // SAFETY: blocks fit their layouts, and stay valid until they are freed, whatever becomes
+        // of the allocator.
+        unsafe impl Allocator for $supply {
+            fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                let block = || take(self, layout, Intent::Uninitialised);
+                handed_out(self.admit(layout.size(), block), layout)
+            }
+
+            fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                let block = || take(self, layout, Intent::Zeroed);
+                handed_out(self.admit(layout.size(), block), layout)
+            }
+
+            unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+                if layout.size() > 0 {
+                    // SAFETY: the caller gives up a live block.
+                    unsafe { allocation::free(block.as_ptr() as usize) };
+                    self.discharge(layout.size());
+                }
+            }
+
+            unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                // SAFETY: as the caller promises.
+                let change = || unsafe { reshape(self, block, old, new) };
+                handed_out(self.admit(new.size() - old.size(), change), new)
+            }
+
+            unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+                // SAFETY: as the caller promises.
+                let addr = unsafe { reshape(self, block, old, new) };
+                handed_out(addr.inspect(|_| self.discharge(old.size() - new.size())), new)
+            }
+        }
+    )*};
+}
+
+impl_allocator!(PinnedAlloc, ManagedAlloc, Pool);

@@ -1,0 +1,308 @@
+//! All the memory of one source: allocating, freeing and resizing its blocks.
+
+use std::alloc::Layout;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crossbeam::utils::CachePadded;
+
+use super::class::Class;
+use super::pages::{Fit, Pages};
+use super::shard::{CACHED_SPAN_MAX, Shard};
+use super::span::Span;
+use super::{janitor, marks};
+use crate::backing::{Source, os};
+use crate::driver::Refusal;
+use crate::driver::sync::Lock;
+use crate::registry::list::List;
+use crate::registry::{self, CHUNK, PAGE};
+
+/// Threads beyond this many share shards.
+pub(super) const SHARDS: usize = 128;
+/// Above this, plain memory is zeroed by giving its pages back, in case it is used sparsely.
+const ZERO_BY_PURGING: usize = 64 << 20;
+/// This much idle plain memory is worth a thread to give it back.
+const WORTH_A_JANITOR: usize = 16 << 20;
+
+/// No shard from this number on has ever been used. It grows under the lock on the list of threads.
+pub(super) static SHARDS_USED: AtomicUsize = AtomicUsize::new(1);
+
+struct State {
+    pages: CachePadded<Lock<Pages>>,
+    shards: [CachePadded<Lock<Shard>>; SHARDS],
+}
+
+static ARENAS: [State; Source::ALL.len()] = [const {
+    State {
+        pages: CachePadded::new(Lock::new(Pages::new())),
+        shards: [const { CachePadded::new(Lock::new(Shard::new())) }; SHARDS],
+    }
+}; Source::ALL.len()];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Arena(pub Source);
+
+/// What is wanted of a new block besides its layout.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Intent {
+    Uninitialised,
+    Zeroed,
+    /// It replaces a smaller block, so a new segment should leave it room to grow again.
+    Growing,
+}
+
+impl Arena {
+    pub const PLAIN: Self = Self(Source::Plain);
+
+    pub fn all() -> [Self; Source::ALL.len()] {
+        Source::ALL.map(Self)
+    }
+
+    #[inline]
+    pub fn of(span: &Span) -> Self {
+        Self(span.source.get())
+    }
+
+    #[inline]
+    pub fn pages(self) -> &'static Lock<Pages> {
+        &ARENAS[self.0 as usize].pages
+    }
+
+    #[inline]
+    pub fn shard(self, number: u8) -> &'static Lock<Shard> {
+        &ARENAS[self.0 as usize].shards[usize::from(number) % SHARDS]
+    }
+
+    pub fn shards(self) -> impl Iterator<Item = &'static Lock<Shard>> {
+        (0..SHARDS_USED.load(Relaxed)).map(move |number| self.shard(number as u8))
+    }
+
+    /// Allocates a block whose size is not 0, past any thread's cache.
+    #[inline]
+    pub fn allocate(self, layout: Layout, intent: Intent, shard: u8) -> Result<usize, Refusal> {
+        let Some(class) = Class::of(layout) else {
+            return self.allocate_large(layout, intent, shard);
+        };
+        let mut block = [0];
+        self.take_blocks(class, shard, &mut block)?;
+        if intent == Intent::Zeroed {
+            // SAFETY: the block is new, and at least this long.
+            unsafe { (block[0] as *mut u8).write_bytes(0, layout.size()) };
+        }
+        Ok(block[0])
+    }
+
+    /// Puts at least one block in `out`, in rising order, and gives their number.
+    #[inline]
+    pub fn take_blocks(self, class: Class, shard: u8, out: &mut [usize]) -> Result<usize, Refusal> {
+        match self.shard(shard).lock().take_blocks(class, out) {
+            0 => {}
+            taken => return Ok(taken),
+        }
+        self.take_from_new_slab(class, shard, out)
+    }
+
+    #[inline(never)]
+    fn take_from_new_slab(
+        self,
+        class: Class,
+        owner: u8,
+        out: &mut [usize],
+    ) -> Result<usize, Refusal> {
+        let (len, align) = (class.shape().slab_len, class.shape().slab_align());
+        let mut shard = self.shard(owner).lock();
+        let slab = match shard.reuse(len, 0, align) {
+            Some(span) => span,
+            None => {
+                drop(shard);
+                let span = self.take_span(len, align, Intent::Uninitialised)?;
+                shard = self.shard(owner).lock();
+                span
+            }
+        };
+        slab.open_slab(class, owner);
+        shard.slabs[class.index()].push_front(slab);
+        Ok(shard.take_blocks(class, out))
+    }
+
+    fn allocate_large(self, layout: Layout, intent: Intent, shard: u8) -> Result<usize, Refusal> {
+        let len = layout.size().next_multiple_of(PAGE);
+        // The driver migrates managed memory in chunks.
+        let natural = if self.0 == Source::Managed && len >= CHUNK {
+            CHUNK
+        } else {
+            PAGE
+        };
+        let align = layout.align().max(natural);
+        let reused = (len <= CACHED_SPAN_MAX).then(|| {
+            let mut shard = self.shard(shard).lock();
+            let span = shard.reuse(len, len / 4, align)?;
+            shard.live = shard.live.wrapping_add(span.len.get());
+            Some(span)
+        });
+        let span = match reused.flatten() {
+            Some(span) => span,
+            None => {
+                let span = self.take_span(len, align, intent)?;
+                self.count_live(shard, span.len.get(), 0);
+                span
+            }
+        };
+        span.open_large();
+        if intent == Intent::Zeroed {
+            self.zero(span, layout.size());
+        }
+        Ok(span.base())
+    }
+
+    /// Touches only the pages that have been used before.
+    fn zero(self, span: &Span, size: usize) {
+        let dirty = span.dirty();
+        let len = dirty
+            .end
+            .min(span.base() + size)
+            .saturating_sub(dirty.start);
+        // SAFETY: the range is in a block that is not handed out yet.
+        unsafe {
+            if self == Self::PLAIN && len > ZERO_BY_PURGING {
+                os::purge(dirty);
+            } else {
+                (dirty.start as *mut u8).write_bytes(0, len);
+            }
+        }
+    }
+
+    fn count_live(self, shard: u8, more: usize, less: usize) {
+        let mut shard = self.shard(shard).lock();
+        shard.live = shard.live.wrapping_add(more).wrapping_sub(less);
+    }
+
+    fn take_span(self, len: usize, align: usize, intent: Intent) -> Result<&'static Span, Refusal> {
+        let found = self.pages().lock().take(len, align, Fit::Good);
+        let span = found.map_or_else(|| self.grow(len, align, intent), Ok)?;
+        registry::enter_extent(span.range(), &span.extent);
+        Ok(span)
+    }
+
+    /// Frees small blocks of this arena and one class, with one lock for each shard that owns any.
+    ///
+    /// # Safety
+    /// The blocks are allocated and unmarked, and are not used again.
+    pub unsafe fn put_blocks(self, class: Class, mut blocks: &mut [usize]) {
+        while let Some(&first) = blocks.first() {
+            // SAFETY: as the caller promises.
+            let owner = unsafe { Span::slab_at(first) }.owner.get();
+            let (mut shard, mut others) = (self.shard(owner).lock(), 0);
+            for index in 0..blocks.len() {
+                let addr = blocks[index];
+                // SAFETY: as the caller promises.
+                let slab = unsafe { Span::slab_at(addr) };
+                if slab.owner.get() == owner {
+                    shard.put_block(class, slab, addr);
+                } else {
+                    blocks[others] = addr;
+                    others += 1;
+                }
+            }
+            let overflow = shard.overflow();
+            drop(shard);
+            overflow.into_iter().for_each(|spans| self.give(spans));
+            blocks = &mut blocks[..others];
+        }
+    }
+
+    /// Frees any block, past any thread's cache. It never calls the driver.
+    ///
+    /// # Safety
+    /// `addr` is a block that is allocated, and is not used again.
+    #[inline]
+    pub unsafe fn free(addr: usize, shard: u8) {
+        let Some(span) = Span::at(addr) else { return };
+        if marks::is_marked(span, addr) && !marks::on_free(span, addr) {
+            return;
+        }
+        let (arena, len) = (Self::of(span), span.len.get());
+        let overflow = match span.class.get() {
+            Some(class) => {
+                let mut shard = arena.shard(span.owner.get()).lock();
+                shard.put_block(class, span, addr);
+                shard.overflow()
+            }
+            None if len <= CACHED_SPAN_MAX && !span.is_demoted() => {
+                let mut shard = arena.shard(shard).lock();
+                shard.live = shard.live.wrapping_sub(len);
+                shard.keep(span);
+                shard.overflow()
+            }
+            None => {
+                arena.count_live(shard, 0, len);
+                span.extent.close();
+                let mut alone = List::new();
+                alone.push_back(span);
+                Some(alone)
+            }
+        };
+        if let Some(spans) = overflow {
+            arena.give(spans);
+        }
+    }
+
+    /// Returns closed spans to the page heap.
+    #[inline(never)]
+    pub fn give(self, mut spans: List<Span>) {
+        let mut pages = self.pages().lock();
+        while let Some(span) = spans.pop_front() {
+            pages.give(span);
+        }
+        let idle = pages.dirty;
+        drop(pages);
+        if idle >= WORTH_A_JANITOR {
+            janitor::start();
+        }
+    }
+
+    /// Gives a live block the layout `new` where it lies, if that can be done. `shrinks` says that
+    /// its size was larger.
+    pub fn resize(span: &'static Span, addr: usize, new: Layout, shrinks: bool, shard: u8) -> bool {
+        let marked = marks::is_marked(span, addr);
+        if span.class.get() != Class::of(new) || (marked && marks::is_advised(span, addr)) {
+            return false;
+        }
+        let (old_len, len) = (span.len.get(), new.size().next_multiple_of(PAGE));
+        let suits = len <= old_len && old_len - len <= (len / 4).min(CHUNK);
+        if span.class.get().is_none() && !suits {
+            let arena = Self::of(span);
+            if arena.pages().lock().resize(span, len).is_none() {
+                return false;
+            }
+            arena.count_live(shard, span.len.get(), old_len);
+            if old_len.saturating_sub(len) >= WORTH_A_JANITOR {
+                janitor::start();
+            }
+        }
+        if marked && shrinks {
+            marks::clear(span, addr);
+        }
+        true
+    }
+
+    /// Returns every shard's spans that hold no block to the page heap.
+    pub fn drain_shards(self) {
+        for shard in self.shards() {
+            let spans = shard.lock().drain();
+            if spans.first().is_some() {
+                self.give(spans);
+            }
+        }
+    }
+}
+
+impl Intent {
+    #[inline]
+    pub fn zeroed_if(zeroed: bool) -> Self {
+        if zeroed {
+            Self::Zeroed
+        } else {
+            Self::Uninitialised
+        }
+    }
+}

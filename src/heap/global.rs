@@ -1,0 +1,212 @@
+//! The global allocator, and its fast paths.
+
+use std::alloc::{GlobalAlloc, Layout};
+
+use super::arena::{Arena, Intent};
+use super::class::{Class, reach};
+use super::span::Span;
+use super::thread::{self, Thread};
+use super::{marks, route};
+
+/// The global allocator. `CUHEAP_POLICY` chooses the kind of memory that it serves.
+///
+/// | Policy | [`Heap::new`] | [`Heap::driver_visible`] |
+/// |---|---|---|
+/// | `nomanaged` | plain | plain |
+/// | `pinned` | pinned for cuheap's copies, pageable to other libraries | pinned for every library |
+/// | `managed` | plain | managed |
+///
+/// Where that kind cannot be had it serves plain memory, counts it, and says so once.
+///
+/// ```
+/// #[global_allocator]
+/// static HEAP: cuheap::Heap = cuheap::Heap::new();
+///
+/// let data = vec![1.0f32; 1 << 20];
+/// assert!(cuheap::lookup(data.as_ptr()).is_some());
+/// ```
+#[derive(Debug, Default)]
+pub struct Heap {
+    pub(super) driver_visible: bool,
+}
+
+impl Heap {
+    /// A heap that no correct program can tell from another, under any policy. It never calls the
+    /// driver, and other CUDA libraries see all of it as pageable memory.
+    pub const fn new() -> Self {
+        Self {
+            driver_visible: false,
+        }
+    }
+
+    /// A heap that the driver sees as pinned or managed, when the policy says so.
+    ///
+    /// # Safety
+    ///
+    /// - No code in the program relies on an asynchronous copy of heap memory blocking. cudarc's
+    ///   `clone_htod`, `clone_dtoh` and `memcpy_*` do when given a `Vec` or a slice, and so does
+    ///   candle. A [`Queue`](crate::Queue)'s copies do not.
+    /// - No stream callback allocates, since an allocation may call the driver. It may free.
+    pub const unsafe fn driver_visible() -> Self {
+        Self {
+            driver_visible: true,
+        }
+    }
+
+    /// The class of `layout`, if the thread's cache may serve it.
+    #[inline(always)]
+    fn cached_class(&self, thread: &Thread, layout: Layout) -> Option<Class> {
+        let reach = reach(layout);
+        // SAFETY: no fast limit is above `SMALL_MAX`.
+        (reach < thread.fast_limit(self.driver_visible))
+            .then(|| unsafe { Class::of_reach(reach).unwrap_unchecked() })
+    }
+
+    #[inline(always)]
+    fn allocate(&self, layout: Layout, intent: Intent) -> *mut u8 {
+        let thread = thread::current();
+        let Some(class) = self.cached_class(thread, layout) else {
+            return self.allocate_slowly(layout, intent) as *mut u8;
+        };
+        let Some(addr) = thread.bin(class).pop() else {
+            return self.allocate_after_miss(class, layout, intent) as *mut u8;
+        };
+        if intent == Intent::Zeroed {
+            // SAFETY: the block is new, and at least this long.
+            unsafe { (addr as *mut u8).write_bytes(0, layout.size()) };
+        }
+        addr as *mut u8
+    }
+
+    #[inline(never)]
+    fn allocate_after_miss(&self, class: Class, layout: Layout, intent: Intent) -> usize {
+        let thread = thread::current();
+        let simple = thread.home() == Arena::PLAIN && thread.has_cache();
+        if simple && intent != Intent::Zeroed {
+            return thread.refill(class).unwrap_or(0);
+        }
+        self.allocate_slowly(layout, intent)
+    }
+
+    /// Tries to give a block a new layout without moving it.
+    #[inline(never)]
+    fn resize(&self, addr: usize, old: Layout, new: Layout) -> bool {
+        let thread = thread::current();
+        let Some(span) = Span::at(addr) else {
+            return false;
+        };
+        // A block moves to the kind that is wanted now, but is not unpinned just for being small.
+        // One that is plain for want of room is resized too, or each step would be a copy.
+        let stays = match (self.route(thread, new.size()).1, thread.scope.get()) {
+            (Ok(wanted), Some(_)) => wanted == Arena::of(span),
+            (Ok(wanted), None) => {
+                wanted == Arena::of(span)
+                    || wanted == Arena::PLAIN
+                    || self.route(thread, old.size()).1 == Ok(wanted) && route::is_refusing(wanted)
+            }
+            (Err(_), _) => true,
+        };
+        stays && Arena::resize(span, addr, new, new.size() < old.size(), thread.shard())
+    }
+}
+
+// SAFETY: blocks fit their layouts and never overlap, and nothing here unwinds.
+unsafe impl GlobalAlloc for Heap {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        self.allocate(layout, Intent::Uninitialised)
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        self.allocate(layout, Intent::Zeroed)
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let addr = block as usize;
+        // SAFETY: the caller gives up a live block, which has this layout's class.
+        unsafe {
+            match Class::of(layout) {
+                None => free_uncached(addr),
+                Some(class) if marks::needs_lookup(class) => free_with_care(addr, class),
+                Some(class) if thread::current().bin(class).push(addr) => {}
+                Some(class) => free_to_full_bin(addr, class),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the caller promises that this is a layout.
+        let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
+        if Class::of(old) == Class::of(new) {
+            let cached = self.cached_class(thread::current(), new);
+            if cached.is_some_and(|class| !marks::needs_lookup(class))
+                || self.resize(block as usize, old, new)
+            {
+                return block;
+            }
+        }
+        let moved = self.allocate(
+            new,
+            if size > old.size() {
+                Intent::Growing
+            } else {
+                Intent::Uninitialised
+            },
+        );
+        if !moved.is_null() {
+            // SAFETY: both blocks are live, distinct and long enough; the caller gives up the old.
+            unsafe {
+                moved.copy_from_nonoverlapping(block, old.size().min(size));
+                self.dealloc(block, old);
+            }
+        }
+        moved
+    }
+}
+
+/// # Safety
+/// As for `dealloc`.
+#[inline(never)]
+unsafe fn free_uncached(addr: usize) {
+    // SAFETY: as the caller promises.
+    unsafe { Arena::free(addr, thread::current().shard()) };
+}
+
+/// Frees a small block that may be marked, or from another arena than the cache's.
+///
+/// # Safety
+/// As for `dealloc`.
+#[inline(never)]
+unsafe fn free_with_care(addr: usize, class: Class) {
+    let thread = thread::current();
+    // SAFETY: as the caller promises.
+    unsafe {
+        let slab = Span::slab_at(addr);
+        if Arena::of(slab) != thread.home() || marks::is_marked(slab, addr) {
+            free_uncached(addr);
+        } else if !thread.bin(class).push(addr) {
+            free_to_full_bin(addr, class);
+        }
+    }
+}
+
+/// # Safety
+/// As for `dealloc`; the block is unmarked, and is from the home arena if the thread has one.
+#[inline(never)]
+unsafe fn free_to_full_bin(addr: usize, class: Class) {
+    let thread = thread::current();
+    if thread.has_cache() {
+        thread.shed(class, usize::from(class.shape().cached) / 2);
+        thread.bin(class).push(addr);
+    } else {
+        // A thread that only frees gets a cache too, so that its frees go back in batches.
+        if !thread.is_routed() {
+            thread.cache_from(route::first_home(Arena::PLAIN));
+        }
+        // SAFETY: as the caller promises.
+        unsafe { free_uncached(addr) };
+    }
+}

@@ -1,0 +1,222 @@
+//! How an arena gets segments and gives memory back. All of it runs with no lock held, so a slow
+//! pin stalls only the thread that needs it.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::arena::{Arena, Intent};
+use super::pages::{Fit, Pages, SHARED_SEGMENT_MAX};
+use super::span::Span;
+use super::{advice, janitor};
+use crate::backing::{Segment, Source, os};
+use crate::config::{Key, settings};
+use crate::counters::Kind;
+use crate::driver::Refusal;
+use crate::registry::CHUNK;
+
+/// A multiple of every page size that Linux uses.
+const SEGMENT_UNIT: usize = 64 << 10;
+/// Plain segments cost only address space, and blocks merge and grow only within one.
+const PLAIN_SEGMENTS: (usize, usize) = (128 << 20, 1 << 30);
+/// How long an allocation waits for another thread to unpin twins.
+const UNPIN_PATIENCE_NS: i64 = 250_000_000;
+
+impl Arena {
+    /// Takes a span that the free pages do not have.
+    #[cold]
+    pub(super) fn grow(
+        self,
+        len: usize,
+        align: usize,
+        intent: Intent,
+    ) -> Result<&'static Span, Refusal> {
+        let search = |fit| self.pages().lock().take(len, align, fit);
+        let found_more = match self.0 {
+            Source::Plain => false,
+            Source::Managed => advice::clear_freed(),
+            _ => self.pin_reserve(),
+        };
+        if let Some(span) = found_more.then(|| search(Fit::Good)).flatten() {
+            return Ok(span);
+        }
+        let least = (len.checked_add(align.saturating_sub(CHUNK)))
+            .filter(|&least| least <= isize::MAX as usize)
+            .ok_or(Refusal::NO_RECORDS)?
+            .next_multiple_of(SEGMENT_UNIT);
+        if self == Self::PLAIN && len > PLAIN_SEGMENTS.0 {
+            // They are too small for what the program does now, and may be resident.
+            self.release_vacant(|_, _| true);
+        }
+        let from_new = |size| self.add_segment(size, |pages, span| pages.carve(span, len, align));
+        let mut size = self.segment_size(least, intent);
+        let refusal = loop {
+            match from_new(size) {
+                Err(refusal) if refusal.is_shortage() && size > least => {
+                    size = (size / 4 / CHUNK * CHUNK).max(least);
+                }
+                Err(refusal) if refusal.is_final() => return Err(refusal),
+                Err(refusal) => break refusal,
+                span => return span,
+            }
+        };
+        self.drain_shards();
+        if let Some(span) = search(Fit::Any) {
+            return Ok(span);
+        }
+        let hopeless = matches!(refusal, Refusal::Limit { limit, .. } if least > limit);
+        if hopeless || !refusal.is_shortage() {
+            return Err(refusal);
+        }
+        self.make_room();
+        from_new(least)
+    }
+
+    fn segment_size(self, least: usize, intent: Intent) -> usize {
+        let held = self.pages().lock().size;
+        let (usual, room_to_grow) = match self.0 {
+            Source::Plain => (held.clamp(PLAIN_SEGMENTS.0, PLAIN_SEGMENTS.1), least),
+            _ if least > SHARED_SEGMENT_MAX / 2 => (0, least / 4),
+            _ => ((held / 4).min(SHARED_SEGMENT_MAX), least / 4),
+        };
+        let extra = if intent == Intent::Growing {
+            room_to_grow
+        } else {
+            0
+        };
+        // Whole blocks of this size, so that a run of them leaves nothing over.
+        let size = (usual.max(CHUNK) / least * least).max(least.saturating_add(extra));
+        size.min(isize::MAX as usize)
+            .next_multiple_of(CHUNK)
+            .max(least)
+    }
+
+    /// Adds a segment, and runs `first` on its span before any other thread can take it.
+    fn add_segment<T>(
+        self,
+        size: usize,
+        first: impl FnOnce(&mut Pages, &'static Span) -> Option<T>,
+    ) -> Result<T, Refusal> {
+        let segment = Segment::obtain(self.0, size)?;
+        if self != Self::PLAIN {
+            janitor::start();
+        }
+        let mut pages = self.pages().lock();
+        let Some(span) = pages.adopt(segment) else {
+            drop(pages);
+            // SAFETY: nothing has seen the segment.
+            let _ = unsafe { segment.release() };
+            return Err(Refusal::NO_RECORDS);
+        };
+        first(&mut pages, span).ok_or(Refusal::NO_RECORDS)
+    }
+
+    /// Pins `CUHEAP_RESERVE` in this arena, once in the process, and says whether it did.
+    pub(super) fn pin_reserve(self) -> bool {
+        static DONE: AtomicBool = AtomicBool::new(false);
+        let size = settings().reserve().next_multiple_of(SEGMENT_UNIT);
+        if size == 0 || DONE.swap(true, Relaxed) {
+            return false;
+        }
+        settings().fix(Key::Reserve);
+        let added = self.add_segment(size, |pages, span| {
+            pages.reserve = span.segment.get();
+            Some(())
+        });
+        match added {
+            Err(Refusal::Forbidden) => DONE.store(false, Relaxed),
+            Err(refusal) => {
+                crate::config::say(format_args!("CUHEAP_RESERVE is not pinned: {refusal}"))
+            }
+            Ok(()) => {}
+        }
+        added.is_ok()
+    }
+
+    /// Releases all that is idle and counts against this arena's limit.
+    fn make_room(self) {
+        extern "C" fn release_pinned(_: *mut c_void) -> *mut c_void {
+            crate::backing::unregister_forked();
+            for source in [Source::Pinned, Source::Twin] {
+                Arena(source).release_vacant(|_, _| true);
+            }
+            null_mut()
+        }
+        if self.0.kind() != Kind::Pinned {
+            return self.release_vacant(|_, _| true);
+        }
+        let sharers = [Self(Source::Pinned), Self(Source::Twin)];
+        sharers.into_iter().for_each(Self::drain_shards);
+        if self.0 == Source::Pinned {
+            release_pinned(null_mut());
+        } else if sharers.into_iter().any(Self::has_vacant) {
+            // `Heap::new()` never calls the driver, since its caller may be a stream callback.
+            // SAFETY: the function takes no argument and may outlive this call.
+            unsafe { run_aside(release_pinned) };
+        }
+    }
+
+    fn has_vacant(self) -> bool {
+        let pages = self.pages().lock();
+        pages.filed().any(|(span, _)| span.is_whole_segment())
+    }
+
+    /// Releases the wholly free segments that `chosen` picks. It may wait for running kernels.
+    pub(super) fn release_vacant(self, chosen: impl Fn(&Pages, &Span) -> bool) {
+        let mut vacant = self.pages().lock().take_vacant(chosen);
+        while let Some(span) = vacant.pop_front() {
+            let Some(segment) = span.segment.get() else {
+                continue;
+            };
+            let first_span = segment.first_span.swap(0, Relaxed);
+            // SAFETY: the segment holds no block, and is in no list.
+            if unsafe { segment.release() }.is_ok() {
+                self.pages().lock().forget(span);
+            } else {
+                segment.first_span.store(first_span, Relaxed);
+                self.pages().lock().restore(span);
+            }
+        }
+    }
+}
+
+/// Gives at least `bytes` of free plain memory back to the system, if there is so much.
+pub(super) fn purge(mut bytes: usize) {
+    let pages = Arena::PLAIN.pages();
+    while bytes > 0 {
+        let Some(span) = pages.lock().take_dirty(bytes) else {
+            return;
+        };
+        bytes = bytes.saturating_sub(span.dirty().len());
+        // To the end of the huge page, which is resident though it was never handed out.
+        let (dirty, range) = (span.dirty(), span.range());
+        let start = (dirty.start / CHUNK * CHUNK).max(range.start);
+        // SAFETY: the span is free, and is in no list.
+        unsafe { os::purge(start..dirty.end.next_multiple_of(CHUNK).min(range.end)) };
+        let mut pages = pages.lock();
+        span.set_dirty(0..0);
+        pages.restore(span);
+    }
+}
+
+/// Runs `main` on a thread of its own, and waits a short while for it.
+///
+/// # Safety
+/// `main` is sound to run with a null argument.
+unsafe fn run_aside(main: extern "C" fn(*mut c_void) -> *mut c_void) {
+    const SECOND_NS: i64 = 1_000_000_000;
+    // SAFETY: as the caller promises; the thread is either joined or detached.
+    unsafe {
+        let Some(thread) = os::spawn(main, null_mut()) else {
+            return;
+        };
+        let mut deadline: libc::timespec = std::mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_REALTIME, &mut deadline);
+        deadline.tv_nsec += UNPIN_PATIENCE_NS;
+        deadline.tv_sec += deadline.tv_nsec / SECOND_NS;
+        deadline.tv_nsec %= SECOND_NS;
+        if libc::pthread_timedjoin_np(thread, null_mut(), &deadline) != 0 {
+            libc::pthread_detach(thread);
+        }
+    }
+}

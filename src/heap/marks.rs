@@ -1,0 +1,157 @@
+//! Marks on live blocks: that one is watched, or has advice.
+//!
+//! A mark is a word beside the block's span, with two flags and a generation that a free moves on.
+//! Words are never unmapped and generations never go back, so a watch needs no destructor.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+use crossbeam::utils::CachePadded;
+
+use super::advice;
+use super::class::{CLASSES, Class};
+use super::span::Span;
+use crate::registry::{self, meta::Zeroed};
+
+const WATCHED: usize = 1;
+const ADVISED: usize = 2;
+const FLAGS: usize = WATCHED | ADVISED;
+
+/// By class: how many blocks are marked, plus `MIXED`. At 0, the global heap's `dealloc` caches a
+/// block without looking it up.
+static CAUTION: CachePadded<[AtomicU32; CLASSES]> =
+    CachePadded::new([const { AtomicU32::new(0) }; CLASSES]);
+/// The global heap has blocks of this class in more than one arena.
+const MIXED: u32 = 1 << 31;
+
+/// Relaxed is enough: whatever hands a block to its freer comes after the change.
+#[inline(always)]
+pub(super) fn needs_lookup(class: Class) -> bool {
+    CAUTION[class.index()].load(Relaxed) != 0
+}
+
+pub(super) fn note_mixed(class: Class) {
+    if CAUTION[class.index()].load(Relaxed) & MIXED == 0 {
+        CAUTION[class.index()].fetch_or(MIXED, Relaxed);
+    }
+}
+
+/// Tells whether a block has been freed since [`watch`] was called.
+#[derive(Clone, Debug)]
+pub(crate) struct Watch {
+    word: &'static AtomicUsize,
+    /// The word at that time, with every flag set.
+    generation: usize,
+    block: Range<usize>,
+}
+
+impl Watch {
+    /// False for good once the block is freed, or is moved or shrunk by `realloc`.
+    #[inline]
+    pub fn is_live(&self) -> bool {
+        self.word.load(Acquire) | FLAGS == self.generation
+    }
+
+    pub fn block(&self) -> Range<usize> {
+        self.block.clone()
+    }
+}
+
+/// Watches the live block that holds `addr`; `None` for memory whose freeing we cannot see.
+pub(crate) fn watch(addr: usize) -> Option<Watch> {
+    mark(addr, WATCHED)
+}
+
+/// Notes that the live block that holds `addr` has advice, if it is one of ours.
+pub(super) fn mark_advised(addr: usize) {
+    mark(addr, ADVISED);
+}
+
+fn mark(addr: usize, flag: usize) -> Option<Watch> {
+    registry::region_at(addr)?;
+    let span = Span::at(addr)?;
+    let block = span.extent.block_at(addr)?;
+    if let Some(class) = span.class.get() {
+        provide_table(span, class.shape().blocks.into())?;
+    }
+    let word = word_of(span, addr)?;
+    let before = word.fetch_or(flag, Relaxed);
+    if let Some(class) = span.class.get().filter(|_| before & FLAGS == 0) {
+        CAUTION[class.index()].fetch_add(1, Relaxed);
+    }
+    Some(Watch {
+        word,
+        generation: before | FLAGS,
+        block,
+    })
+}
+
+/// A table's first word is the number of those that follow.
+#[inline]
+fn table_at(address: usize) -> &'static [AtomicUsize] {
+    let first = address as *const AtomicUsize;
+    // SAFETY: the address comes from `provide_table`, and tables are never unmapped.
+    unsafe {
+        match first.as_ref() {
+            Some(len) => std::slice::from_raw_parts(first.add(1), len.load(Relaxed)),
+            None => &[],
+        }
+    }
+}
+
+/// A table that is too short was left by an earlier slab, and has no flag set.
+fn provide_table(span: &Span, blocks: usize) -> Option<()> {
+    let old = span.marks.load(Acquire);
+    if table_at(old).len() < blocks {
+        let len = blocks.next_power_of_two();
+        let table = AtomicUsize::leak_many(1 + len)?;
+        table[0].store(len, Relaxed);
+        // If this fails, another thread has just provided one for the same slab.
+        let _ = (span.marks).compare_exchange(old, table.as_ptr() as usize, AcqRel, Acquire);
+    }
+    Some(())
+}
+
+#[inline]
+fn word_of(span: &'static Span, addr: usize) -> Option<&'static AtomicUsize> {
+    match span.class.get() {
+        None => Some(&span.mark),
+        Some(_) => table_at(span.marks.load(Acquire)).get(span.extent.index_of(addr)),
+    }
+}
+
+#[inline]
+fn flags_of(span: &'static Span, addr: usize) -> usize {
+    word_of(span, addr).map_or(0, |word| word.load(Relaxed) & FLAGS)
+}
+
+#[inline]
+pub(super) fn is_marked(span: &'static Span, addr: usize) -> bool {
+    flags_of(span, addr) != 0
+}
+
+pub(super) fn is_advised(span: &'static Span, addr: usize) -> bool {
+    flags_of(span, addr) & ADVISED != 0
+}
+
+/// Ends a marked block's generation. Only the block's owner calls it, so nobody is marking it.
+pub(super) fn clear(span: &'static Span, addr: usize) {
+    if let Some(word) = word_of(span, addr) {
+        word.store((word.load(Relaxed) | FLAGS) + 1, Release);
+    }
+    if let Some(class) = span.class.get() {
+        CAUTION[class.index()].fetch_sub(1, Relaxed);
+    }
+}
+
+/// Notes that a marked block is being freed, and says whether it may be reused at once.
+#[cold]
+pub(super) fn on_free(span: &'static Span, addr: usize) -> bool {
+    let advised = is_advised(span, addr);
+    clear(span, addr);
+    if advised {
+        advice::hold(addr);
+    }
+    !advised
+}

@@ -1,0 +1,142 @@
+//! A share of the heap with a limit and counters of its own.
+
+use std::alloc::Layout;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::allocation::{self, Allocation, Reclaim};
+use crate::config::Bytes;
+use crate::counters::{Gauge, Kind};
+use crate::{Error, ErrorKind, Result};
+
+/// Memory of one kind with its own limit and counters, for a library that does not own the global
+/// allocator.
+///
+/// Its blocks come from the heap's warm memory and count against the process's limit as well. It
+/// never falls back to another kind. Clones share the pool, and its blocks may outlive them all.
+///
+/// ```
+/// use cuheap::allocator_api2::vec::Vec;
+/// use cuheap::{Kind, Pool};
+///
+/// let pool = Pool::new(Kind::Plain, 1 << 20)?;
+/// let mut frame = Vec::<u8, _>::with_capacity_in(1000, pool.clone());
+/// assert_eq!(pool.stats().live, 1000);
+/// assert!(frame.try_reserve(2 << 20).is_err());
+/// # Ok::<(), cuheap::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Pool(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    kind: Kind,
+    limit: usize,
+    live: Gauge,
+    allocations: AtomicU64,
+    refusals: AtomicU64,
+}
+
+/// The counters of a [`Pool`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// The bytes asked for by the blocks that are live. The limit applies to this.
+    pub live: usize,
+    /// The most that `live` has been.
+    pub peak: usize,
+    /// Requests that were met.
+    pub allocations: u64,
+    /// Requests that were not.
+    pub refusals: u64,
+}
+
+/// Bytes that count against a pool until this is dropped.
+#[derive(Debug)]
+pub(super) struct Charge(Pool, usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.refund(self.1);
+    }
+}
+
+impl Pool {
+    /// A pool of plain, pinned or managed memory that holds `limit` bytes at most. It takes no
+    /// memory until it is used.
+    pub fn new(kind: Kind, limit: usize) -> Result<Self> {
+        allocation::check_host(kind)?;
+        Ok(Self(Arc::new(Shared {
+            kind,
+            limit,
+            live: Gauge::new(),
+            allocations: AtomicU64::new(0),
+            refusals: AtomicU64::new(0),
+        })))
+    }
+
+    /// The kind of all its blocks.
+    pub fn kind(&self) -> Kind {
+        self.0.kind
+    }
+
+    /// The most bytes that it holds at once.
+    pub fn limit(&self) -> usize {
+        self.0.limit
+    }
+
+    /// Its counters.
+    pub fn stats(&self) -> PoolStats {
+        PoolStats {
+            live: self.0.live.now(),
+            peak: self.0.live.peak(),
+            allocations: self.0.allocations.load(Relaxed),
+            refusals: self.0.refusals.load(Relaxed),
+        }
+    }
+
+    pub(crate) fn allocation(&self, layout: Layout, zeroed: bool) -> Result<Allocation> {
+        let size = layout.size();
+        let mut block = self.charged(size, || Allocation::new(self.kind(), layout, zeroed))?;
+        block._charge = Some(Charge(self.clone(), size));
+        Ok(block)
+    }
+
+    /// Runs `allocate` with `size` more bytes counted. They stay counted if it succeeds.
+    pub(super) fn charged<T>(
+        &self,
+        size: usize,
+        allocate: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let charge = || self.0.live.add_within(size, self.0.limit);
+        let outcome = charge()
+            .or_else(|_| {
+                allocation::reclaim(Reclaim::Pressure);
+                charge()
+            })
+            .map_err(|held| self.full(size, held))
+            .and_then(|()| allocate().inspect_err(|_| self.refund(size)));
+        match outcome {
+            Ok(_) => self.0.allocations.fetch_add(1, Relaxed),
+            Err(_) => self.0.refusals.fetch_add(1, Relaxed),
+        };
+        outcome
+    }
+
+    pub(super) fn refund(&self, size: usize) {
+        self.0.live.sub(size);
+    }
+
+    #[cold]
+    fn full(&self, size: usize, held: usize) -> Error {
+        let (size, held, limit) = (Bytes(size), Bytes(held), Bytes(self.0.limit));
+        Error::new(
+            ErrorKind::LimitReached,
+            format_args!(
+                "cannot get {size} of {} memory: the pool's limit of {limit} would be passed, \
+                 with {held} held already; free some or make a larger pool",
+                self.0.kind
+            ),
+        )
+    }
+}

@@ -1,0 +1,236 @@
+//! Which arena the global heap takes a block from, and what it does when that arena refuses.
+
+use std::alloc::Layout;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+
+use super::arena::{Arena, Intent};
+use super::class::{Class, SMALL_MAX};
+use super::thread::{self, Thread};
+use super::{Heap, marks};
+use crate::backing::{self, Source};
+use crate::config::{Key, Policy, settings};
+use crate::counters::Kind;
+use crate::driver::{self, Refusal};
+
+const UNSET: u8 = u8::MAX;
+const BACKOFF: u8 = u8::MAX;
+
+/// The arena of the first cache. A class is mixed once any other arena has a part in it.
+static FIRST_HOME: AtomicU8 = AtomicU8::new(UNSET);
+/// The source of the global heap's pinned memory, once there is such a heap.
+static PINNED_SOURCE: AtomicU8 = AtomicU8::new(Source::Pinned as u8);
+static REFUSING: [AtomicBool; Source::ALL.len()] = [const { AtomicBool::new(false) }; 4];
+/// By source, why it will never serve the global heap.
+static GIVEN_UP: [OnceLock<Refusal>; Source::ALL.len()] = [const { OnceLock::new() }; 4];
+
+/// The arena that every cache may take unmixed blocks for. `proposal` becomes it if none has.
+pub(super) fn first_home(proposal: Arena) -> Arena {
+    if FIRST_HOME.load(Relaxed) == UNSET {
+        let _ = FIRST_HOME.compare_exchange(UNSET, proposal.0 as u8, Relaxed, Relaxed);
+    }
+    Arena(Source::ALL[usize::from(FIRST_HOME.load(Relaxed) & 3)])
+}
+
+/// The arena that `CUHEAP_RESERVE` is for.
+pub(super) fn reserve_arena() -> Arena {
+    match settings().policy() {
+        Policy::Pinned => Arena(Source::ALL[usize::from(PINNED_SOURCE.load(Relaxed) & 3)]),
+        _ => Arena(Source::Pinned),
+    }
+}
+
+/// Whether `arena` refused the last block that the global heap asked of it.
+pub(super) fn is_refusing(arena: Arena) -> bool {
+    REFUSING[arena.0 as usize].load(Relaxed)
+}
+
+impl Policy {
+    pub(super) fn kind(self) -> Kind {
+        match self {
+            Self::NoManaged => Kind::Plain,
+            Self::Pinned => Kind::Pinned,
+            Self::Managed => Kind::Managed,
+        }
+    }
+}
+
+/// The kind that the settings give a block of `size` bytes.
+#[inline]
+fn kind_by_policy(size: usize) -> Kind {
+    let settings = settings();
+    match settings.policy() {
+        policy if size >= settings.min_size_under(policy) => policy.kind(),
+        _ => Kind::Plain,
+    }
+}
+
+impl Heap {
+    #[inline]
+    pub(super) fn source_of(&self, kind: Kind, scoped: bool) -> Result<Source, Refusal> {
+        match kind {
+            Kind::Pinned if self.driver_visible => Ok(Source::Pinned),
+            Kind::Pinned => Ok(Source::Twin),
+            Kind::Managed if self.driver_visible || scoped => Ok(Source::Managed),
+            Kind::Managed => Err(Refusal::SafeConstructor),
+            _ => Ok(Source::Plain),
+        }
+    }
+
+    #[inline]
+    fn arena_of(&self, kind: Kind, scoped: bool) -> Result<Arena, Refusal> {
+        let source = self.source_of(kind, scoped)?;
+        GIVEN_UP[source as usize]
+            .get()
+            .map_or(Ok(Arena(source)), |&refusal| Err(refusal))
+    }
+
+    /// The kind that this thread wants a block of `size` bytes to be, and the arena for it.
+    #[inline]
+    pub(super) fn route(&self, thread: &Thread, size: usize) -> (Kind, Result<Arena, Refusal>) {
+        let scope = thread.scope.get();
+        let kind = scope.unwrap_or_else(|| kind_by_policy(size));
+        // What the runtime allocates before `main` is small and plain, and fixes nothing.
+        if scope.is_none() && (size > SMALL_MAX || kind != Kind::Plain) {
+            settings().fix(Key::Policy).fix(Key::MinSize);
+        }
+        (kind, self.arena_of(kind, scope.is_some()))
+    }
+
+    /// Chooses the thread's home arena, and finds how far each constructor may use its cache.
+    #[cold]
+    fn open_cache(&self, thread: &'static Thread) -> [usize; 2] {
+        thread.shard();
+        if !self.driver_visible {
+            PINNED_SOURCE.store(Source::Twin as u8, Relaxed);
+        }
+        if settings().policy() == Policy::Pinned {
+            reserve_arena().pin_reserve();
+        }
+        if let (_, Ok(arena)) = self.route(thread, 1)
+            && FIRST_HOME.load(Relaxed) == UNSET
+        {
+            probe(arena);
+        }
+        if let (kind, Err(refusal)) = self.route(thread, 1)
+            && !thread.has_cache()
+        {
+            // Once for the thread's small blocks, which its cache will serve uncounted.
+            refusal.fall_back(kind);
+        }
+        let serving = |heap: &Self, size| {
+            heap.arena_of(kind_by_policy(size), false)
+                .unwrap_or(Arena::PLAIN)
+        };
+        let home = serving(self, 1);
+        if first_home(home) != home {
+            Class::all().for_each(marks::note_mixed);
+        }
+        thread.cache_from(home);
+        [false, true].map(|driver_visible| {
+            let heap = Self { driver_visible };
+            match (serving(&heap, 1) == home, serving(&heap, SMALL_MAX) == home) {
+                (true, true) => SMALL_MAX,
+                (true, false) => settings().min_size().saturating_sub(1).min(SMALL_MAX),
+                (false, _) => 0,
+            }
+        })
+    }
+
+    /// Everything but a hit in the thread's cache. Gives 0 if there is no memory.
+    #[inline(never)]
+    pub(super) fn allocate_slowly(&self, layout: Layout, intent: Intent) -> usize {
+        let thread = thread::current();
+        if !thread.is_routed() && thread.scope.get().is_none() {
+            thread.reroute(|| self.open_cache(thread));
+        }
+        let (kind, arena) = self.route(thread, layout.size());
+        match arena.and_then(|arena| allocate_or_back_off(thread, arena, layout, intent)) {
+            Ok(addr) => addr,
+            Err(_) if kind == Kind::Plain => 0,
+            Err(refusal) => {
+                refusal.fall_back(kind);
+                allocate_in(thread, Arena::PLAIN, layout, intent).unwrap_or(0)
+            }
+        }
+    }
+}
+
+/// Finds out before the first cache is made whether `arena` can ever serve, so that a heap that
+/// has to stay plain is as fast as a plain one.
+fn probe(arena: Arena) {
+    let outcome = match arena.0 {
+        Source::Pinned => driver::ready(),
+        Source::Managed => {
+            settings().fix(Key::ManagedLimit);
+            backing::managed_limit()
+        }
+        _ => return,
+    };
+    if let Some(refusal) = outcome.err().filter(|refusal| refusal.is_final()) {
+        let _ = GIVEN_UP[arena.0 as usize].set(refusal);
+    }
+}
+
+#[inline]
+fn allocate_or_back_off(
+    thread: &'static Thread,
+    arena: Arena,
+    layout: Layout,
+    intent: Intent,
+) -> Result<usize, Refusal> {
+    if arena == Arena::PLAIN {
+        return allocate_in(thread, arena, layout, intent);
+    }
+    let small = Class::of(layout).is_some();
+    if let (left @ 1.., refusal) = thread.backoff.get()
+        && small
+    {
+        thread.backoff.set((left - 1, refusal));
+        return Err(refusal);
+    }
+    let mut outcome = allocate_in(thread, arena, layout, intent);
+    if outcome.is_err_and(Refusal::is_shortage) && thread.home().0.kind() == arena.0.kind() {
+        thread.flush();
+        outcome = allocate_in(thread, arena, layout, intent);
+    }
+    if outcome.is_err() != is_refusing(arena) {
+        REFUSING[arena.0 as usize].store(outcome.is_err(), Relaxed);
+    }
+    let Err(refusal) = outcome else {
+        return outcome;
+    };
+    if refusal.is_final() {
+        let _ = GIVEN_UP[arena.0 as usize].set(refusal);
+        thread::ask_all_to_flush();
+    } else if small && refusal != Refusal::Forbidden {
+        thread.backoff.set((BACKOFF, refusal));
+    }
+    Err(refusal)
+}
+
+#[inline]
+fn allocate_in(
+    thread: &'static Thread,
+    arena: Arena,
+    layout: Layout,
+    intent: Intent,
+) -> Result<usize, Refusal> {
+    let shard = thread.shard();
+    match Class::of(layout) {
+        Some(class) if arena == thread.home() && thread.has_cache() => {
+            let addr = thread
+                .bin(class)
+                .pop()
+                .map_or_else(|| thread.refill(class), Ok)?;
+            if intent == Intent::Zeroed {
+                // SAFETY: the block is new, and at least this long.
+                unsafe { (addr as *mut u8).write_bytes(0, layout.size()) };
+            }
+            return Ok(addr);
+        }
+        Some(class) if arena != first_home(Arena::PLAIN) => marks::note_mixed(class),
+        _ => {}
+    }
+    arena.allocate(layout, intent, shard)
+}

@@ -1,0 +1,147 @@
+//! One thread's part of an arena: its slabs, and the spans that it freed last.
+//!
+//! A shard has a lock, so any thread can free to it or empty it at once, whether its own thread is
+//! busy, asleep or gone. The lock is taken once for a batch of blocks, and is nearly always free.
+
+use super::class::{CLASSES, Class};
+use super::span::Span;
+use crate::registry::PAGE;
+use crate::registry::list::List;
+
+/// The longest span that a shard keeps.
+pub(super) const CACHED_SPAN_MAX: usize = 64 * PAGE;
+const CACHE_BUDGET: usize = 4 << 20;
+
+pub(super) struct Shard {
+    /// By class, the slabs that have a free block. Blocks come from the front, and a slab joins at
+    /// the back, so that it has time to gather more.
+    pub slabs: [List<Span>; CLASSES],
+    /// By number of pages less one, newest first.
+    pub spans: [List<Span>; CACHED_SPAN_MAX / PAGE],
+    /// Bit `i` says that `spans[i]` is not empty.
+    lengths: u64,
+    /// The bytes in `spans`.
+    pub cached: usize,
+    /// Bytes handed out less bytes freed, wrapping: a large block is freed to the freer's shard.
+    pub live: usize,
+}
+
+impl Shard {
+    pub const fn new() -> Self {
+        Self {
+            slabs: [const { List::new() }; CLASSES],
+            spans: [const { List::new() }; CACHED_SPAN_MAX / PAGE],
+            lengths: 0,
+            cached: 0,
+            live: 0,
+        }
+    }
+
+    /// Takes blocks until `out` is full or the slabs are, and gives their number.
+    #[inline]
+    pub fn take_blocks(&mut self, class: Class, out: &mut [usize]) -> usize {
+        let (slabs, mut taken) = (&mut self.slabs[class.index()], 0);
+        while taken < out.len()
+            && let Some(slab) = slabs.first()
+        {
+            taken += slab.take_blocks(&mut out[taken..]);
+            if slab.free.get() == 0 {
+                slabs.remove(slab);
+            }
+        }
+        self.live = self.live.wrapping_add(taken * class.shape().size);
+        taken
+    }
+
+    /// Frees a block of one of this shard's slabs.
+    #[inline]
+    pub fn put_block(&mut self, class: Class, slab: &'static Span, addr: usize) {
+        let shape = class.shape();
+        self.live = self.live.wrapping_sub(shape.size);
+        let free = slab.put_block(addr);
+        if free == 1 {
+            self.slabs[class.index()].push_back(slab);
+        } else if free == shape.blocks {
+            self.retire(class, slab);
+        }
+    }
+
+    /// The last slab of a class stays, so that one block coming and going costs no slab.
+    fn retire(&mut self, class: Class, slab: &'static Span) {
+        let slabs = &mut self.slabs[class.index()];
+        if slabs.iter().nth(1).is_some() {
+            slabs.remove(slab);
+            self.keep(slab);
+        }
+    }
+
+    /// Caches a span of at most `CACHED_SPAN_MAX` bytes.
+    #[inline]
+    pub fn keep(&mut self, span: &'static Span) {
+        let index = (span.len.get() / PAGE - 1) % self.spans.len();
+        span.extent.close();
+        self.spans[index].push_front(span);
+        self.lengths |= 1 << index;
+        self.cached += span.len.get();
+    }
+
+    /// A cached span of `len` bytes, or up to `slack` more.
+    #[inline]
+    pub fn reuse(&mut self, len: usize, slack: usize, align: usize) -> Option<&'static Span> {
+        let least = len / PAGE - 1;
+        let longer = self.lengths.checked_shr(least as u32)?.trailing_zeros() as usize;
+        let span = self.spans.get(least + longer)?.first()?;
+        if longer * PAGE > slack || span.base() & (align - 1) != 0 || span.is_demoted() {
+            return None;
+        }
+        self.remove(least + longer, span);
+        span.set_dirty(span.range());
+        Some(span)
+    }
+
+    #[inline]
+    fn remove(&mut self, index: usize, span: &Span) {
+        self.spans[index].remove(span);
+        if self.spans[index].first().is_none() {
+            self.lengths &= !(1 << index);
+        }
+        self.cached -= span.len.get();
+    }
+
+    /// Once the cache is over its budget, takes out the older half for the page heap.
+    #[inline]
+    pub fn overflow(&mut self) -> Option<List<Span>> {
+        (self.cached > CACHE_BUDGET).then(|| self.shrink_to(CACHE_BUDGET / 2))
+    }
+
+    fn shrink_to(&mut self, bytes: usize) -> List<Span> {
+        let (mut evicted, mut round) = (List::new(), 0);
+        while self.cached > bytes {
+            if round == 0 {
+                round = self.lengths;
+            }
+            let index = round.ilog2() as usize;
+            round ^= 1 << index;
+            if let Some(oldest) = self.spans[index].last() {
+                self.remove(index, oldest);
+                evicted.push_back(oldest);
+            }
+        }
+        evicted
+    }
+
+    /// Takes out every span that holds no block.
+    pub fn drain(&mut self) -> List<Span> {
+        for class in Class::all() {
+            // Only a slab that was once alone can be empty, and it is still at the front.
+            let slabs = &mut self.slabs[class.index()];
+            if let Some(slab) = slabs.first()
+                && slab.free.get() == class.shape().blocks
+            {
+                slabs.remove(slab);
+                self.keep(slab);
+            }
+        }
+        self.shrink_to(0)
+    }
+}

@@ -1,0 +1,369 @@
+//! Each thread's shard, and its cache of the global heap's small blocks.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::{self, null_mut};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
+
+use super::arena::{Arena, SHARDS, SHARDS_USED};
+use super::class::{CLASSES, Class};
+use super::fork;
+use crate::backing::Source;
+use crate::counters::Kind;
+use crate::driver::sync::Lock;
+use crate::driver::{self, Refusal};
+use crate::registry::list::{Linked, Links, List};
+use crate::registry::meta::Zeroed;
+
+/// The most blocks that one refill takes.
+const BATCH_MAX: usize = 128;
+
+/// A stack of free blocks of one class, all from the thread's home arena.
+pub(super) struct Bin {
+    /// Room for `capacity` addresses.
+    slots: Cell<*mut usize>,
+    /// Atomic only so that `stats` can read it.
+    len: AtomicU32,
+    /// 0 while the thread has no cache, which sends both fast paths to the slow ones.
+    capacity: Cell<u16>,
+    /// What the last refill asked for. It doubles, so a thread that allocates little takes little.
+    batch: Cell<u16>,
+}
+
+impl Bin {
+    #[inline(always)]
+    pub fn pop(&self) -> Option<usize> {
+        let top = self.len.load(Relaxed).checked_sub(1)?;
+        self.len.store(top, Relaxed);
+        // SAFETY: the slots below the length are filled.
+        Some(unsafe { self.slots.get().add(top as usize).read() })
+    }
+
+    #[inline(always)]
+    pub fn push(&self, addr: usize) -> bool {
+        let len = self.len.load(Relaxed);
+        let has_room = len < u32::from(self.capacity.get());
+        if has_room {
+            // SAFETY: the slot is below the capacity.
+            unsafe { self.slots.get().add(len as usize).write(addr) };
+            self.len.store(len + 1, Relaxed);
+        }
+        has_room
+    }
+
+    /// The blocks in it, oldest first.
+    ///
+    /// # Safety
+    /// The bin is not used while the slice is.
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn blocks(&self) -> &mut [usize] {
+        match self.len.load(Relaxed) {
+            0 => &mut [],
+            // SAFETY: the slots below the length are filled; the caller promises the rest.
+            len => unsafe { std::slice::from_raw_parts_mut(self.slots.get(), len as usize) },
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    New,
+    /// It is on the list of threads.
+    Attached,
+    /// Its exit has been handled. What it still allocates goes past the cache.
+    Ended,
+}
+
+/// Other threads touch only the atomics, and `links` under the list's lock.
+#[repr(C)]
+pub(super) struct Thread {
+    /// By constructor, the fast path serves reaches below this. It is 0 in a scope, and whenever
+    /// the thread must look at the settings or its requests again.
+    fast_limits: [AtomicUsize; 2],
+    bins: [Bin; CLASSES],
+    home: AtomicU8,
+    /// Whether `fast_limits` and `home` follow the settings.
+    routed: AtomicBool,
+    flush_wanted: AtomicBool,
+    stage: Cell<Stage>,
+    shard: Cell<u8>,
+    pub scope: Cell<Option<Kind>>,
+    /// After a refusal, how many more small blocks go plain before the thread asks again.
+    pub backoff: Cell<(u8, Refusal)>,
+    links: Links<Self>,
+}
+
+// SAFETY: as said above.
+unsafe impl Sync for Thread {}
+
+impl Linked for Thread {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
+
+thread_local! {
+    static THREAD: Thread = const {
+        Thread {
+            fast_limits: [const { AtomicUsize::new(0) }; 2],
+            bins: [const {
+                Bin {
+                    slots: Cell::new(null_mut()),
+                    len: AtomicU32::new(0),
+                    capacity: Cell::new(0),
+                    batch: Cell::new(0),
+                }
+            }; CLASSES],
+            home: AtomicU8::new(0),
+            routed: AtomicBool::new(false),
+            flush_wanted: AtomicBool::new(false),
+            stage: Cell::new(Stage::New),
+            shard: Cell::new(0),
+            scope: Cell::new(None),
+            backoff: Cell::new((0, Refusal::NoLibrary)),
+            links: Links::new(),
+        }
+    };
+}
+
+/// The calling thread's state. It has no destructor, so it is there until the thread is gone; the
+/// reference is kept nowhere but on the list, which the thread leaves first.
+#[inline(always)]
+pub(super) fn current() -> &'static Thread {
+    // SAFETY: as said above.
+    unsafe { &*THREAD.with(ptr::from_ref) }
+}
+
+pub(super) struct Threads {
+    attached: List<Thread>,
+    /// By shard, the threads that use it.
+    users: [u32; SHARDS],
+    /// The slots of an ended thread's bins, or 0. The first slot leads to the next such.
+    spare_slots: usize,
+}
+
+pub(super) static THREADS: Lock<Threads> = Lock::new(Threads {
+    attached: List::new(),
+    users: [0; SHARDS],
+    spare_slots: 0,
+});
+
+/// A key's destructor runs after those of `thread_local!` values, which may still allocate.
+fn exit_key() -> libc::pthread_key_t {
+    static KEY: AtomicU32 = AtomicU32::new(u32::MAX);
+    static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
+    extern "C" fn on_exit(_: *mut c_void) {
+        current().detach();
+    }
+    extern "C" fn start_up() {
+        let mut key = u32::MAX;
+        // SAFETY: `key` is valid for writing.
+        unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) };
+        KEY.store(key, Relaxed);
+        fork::install_handlers();
+    }
+    // SAFETY: `ONCE` is used by this call alone.
+    unsafe { libc::pthread_once(&raw mut ONCE, start_up) };
+    KEY.load(Relaxed)
+}
+
+impl Thread {
+    #[inline(always)]
+    pub fn fast_limit(&self, driver_visible: bool) -> usize {
+        self.fast_limits[usize::from(driver_visible)].load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn bin(&self, class: Class) -> &Bin {
+        &self.bins[class.index()]
+    }
+
+    #[inline]
+    pub fn home(&self) -> Arena {
+        Arena(Source::ALL[usize::from(self.home.load(Relaxed) & 3)])
+    }
+
+    #[inline]
+    pub fn has_cache(&self) -> bool {
+        self.bins[0].capacity.get() > 0
+    }
+
+    #[inline]
+    pub fn is_routed(&self) -> bool {
+        self.routed.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn shard(&'static self) -> u8 {
+        if self.stage.get() == Stage::New {
+            self.attach();
+        }
+        self.shard.get()
+    }
+
+    /// Takes the first of the least used shards, so that ended threads' slabs find a new owner.
+    #[cold]
+    fn attach(&'static self) {
+        static FIRST: AtomicBool = AtomicBool::new(true);
+        // SAFETY: the value is only a sign that the destructor is to run.
+        if unsafe { libc::pthread_setspecific(exit_key(), ptr::from_ref(self).cast()) } != 0 {
+            return self.stage.set(Stage::Ended);
+        }
+        let mut threads = THREADS.lock();
+        let shard = (0..SHARDS)
+            .min_by_key(|&shard| threads.users[shard])
+            .unwrap_or(0);
+        threads.users[shard] += 1;
+        threads.attached.push_back(self);
+        SHARDS_USED.fetch_max(shard + 1, Relaxed);
+        self.shard.set(shard as u8);
+        self.stage.set(Stage::Attached);
+        drop(threads);
+        if FIRST.swap(false, Relaxed) {
+            driver::stay_loaded();
+        }
+    }
+
+    fn detach(&self) {
+        self.flush();
+        self.stage.set(Stage::Ended);
+        self.leave_fast_path();
+        let mut threads = THREADS.lock();
+        threads.attached.remove(self);
+        threads.users[usize::from(self.shard.get())] -= 1;
+        if self.has_cache() {
+            let slots = self.bins[0].slots.get();
+            // SAFETY: the slots are this thread's, and are not used again.
+            unsafe { slots.write(threads.spare_slots) };
+            threads.spare_slots = slots as usize;
+            self.bins.iter().for_each(|bin| bin.capacity.set(0));
+        }
+    }
+
+    /// Gives the thread a cache of blocks from `home`, unless it has ended.
+    pub fn cache_from(&'static self, home: Arena) {
+        if home != self.home() {
+            self.flush();
+            self.home.store(home.0 as u8, Relaxed);
+        }
+        self.shard();
+        if self.has_cache() || self.stage.get() == Stage::Ended {
+            return;
+        }
+        let mut threads = THREADS.lock();
+        let mut slots = threads.spare_slots as *mut usize;
+        if slots.is_null() {
+            let count = Class::all().map(|class| usize::from(class.shape().cached));
+            let Some(fresh) = AtomicUsize::leak_many(count.sum()) else {
+                return;
+            };
+            slots = fresh.as_ptr().cast::<usize>().cast_mut();
+        }
+        // SAFETY: the first slot of spare slots is a link, and that of fresh ones is 0.
+        threads.spare_slots = unsafe { slots.read() };
+        for class in Class::all() {
+            self.bin(class).slots.set(slots);
+            self.bin(class).capacity.set(class.shape().cached);
+            slots = slots.wrapping_add(class.shape().cached.into());
+        }
+    }
+
+    /// Opens the fast path to the limits that `route` finds, and answers any request.
+    pub fn reroute(&self, route: impl FnOnce() -> [usize; 2]) {
+        self.routed.store(true, SeqCst);
+        if self.flush_wanted.swap(false, SeqCst) {
+            self.flush();
+        }
+        for (limit, value) in self.fast_limits.iter().zip(route()) {
+            limit.store(value, SeqCst);
+        }
+        // A request that came meanwhile may have had its zeros overwritten.
+        if !self.routed.load(SeqCst) {
+            self.leave_fast_path();
+        }
+    }
+
+    /// Makes the thread's next allocation look at its scope, the settings and its requests.
+    pub fn leave_fast_path(&self) {
+        self.routed.store(false, SeqCst);
+        self.fast_limits
+            .iter()
+            .for_each(|limit| limit.store(0, SeqCst));
+    }
+
+    /// Takes a batch from the home arena: one block for the caller, and the rest for the bin.
+    #[inline]
+    pub fn refill(&self, class: Class) -> Result<usize, Refusal> {
+        let bin = self.bin(class);
+        let most = (bin.capacity.get() / 2).clamp(1, BATCH_MAX as u16);
+        bin.batch.update(|batch| (2 * batch).max(2).min(most));
+        // Not straight into the bin, because getting a segment may run code that allocates.
+        let mut batch = [0; BATCH_MAX];
+        let batch = &mut batch[..bin.batch.get().into()];
+        let home = self.home();
+        let taken = home.take_blocks(class, self.shard.get(), batch)?;
+        let (first, rest) = (batch[0], &mut batch[1..taken]);
+        if bin.len.load(Relaxed) == 0 && home == self.home() {
+            bin.len.store(rest.len() as u32, Relaxed);
+            // SAFETY: nothing else runs on this thread, and `rest` is shorter than the capacity.
+            let slots = unsafe { bin.blocks() };
+            // The lowest address goes on top.
+            for (slot, &addr) in slots.iter_mut().zip(rest.iter().rev()) {
+                *slot = addr;
+            }
+        } else {
+            // SAFETY: the blocks were just taken.
+            unsafe { home.put_blocks(class, rest) };
+        }
+        Ok(first)
+    }
+
+    /// Returns all but the newest `keep` blocks of a bin to their slabs.
+    pub fn shed(&self, class: Class, keep: usize) {
+        let bin = self.bin(class);
+        // SAFETY: freeing blocks runs nothing that uses a bin.
+        let blocks = unsafe { bin.blocks() };
+        let shed = blocks.len().saturating_sub(keep);
+        // SAFETY: cached blocks are allocated, unmarked and from the home arena.
+        unsafe { self.home().put_blocks(class, &mut blocks[..shed]) };
+        blocks.copy_within(shed.., 0);
+        bin.len.store((blocks.len() - shed) as u32, Relaxed);
+    }
+
+    pub fn flush(&self) {
+        Class::all().for_each(|class| self.shed(class, 0));
+    }
+}
+
+/// Has every thread empty its cache and read the settings again, at its next allocation.
+pub(super) fn ask_all_to_flush() {
+    let threads = THREADS.lock();
+    for thread in threads.attached.iter() {
+        thread.flush_wanted.store(true, SeqCst);
+        thread.leave_fast_path();
+    }
+}
+
+/// The bytes in threads' caches, by the kind of their home arenas.
+pub(super) fn cached_bytes() -> [usize; Kind::ALL.len()] {
+    let (threads, mut bytes) = (THREADS.lock(), [0; Kind::ALL.len()]);
+    for thread in threads.attached.iter() {
+        let in_bin =
+            |class: Class| thread.bin(class).len.load(Relaxed) as usize * class.shape().size;
+        bytes[thread.home().0.kind() as usize] += Class::all().map(in_bin).sum::<usize>();
+    }
+    bytes
+}
+
+/// In a forked child, only the calling thread exists. The others' cached blocks stay allocated,
+/// since a cache may have been half changed.
+pub(super) fn forget_others() {
+    let (mut threads, thread) = (THREADS.lock(), current());
+    threads.attached = List::new();
+    threads.users = [0; SHARDS];
+    if thread.stage.get() == Stage::Attached {
+        threads.attached.push_back(thread);
+        threads.users[usize::from(thread.shard.get())] = 1;
+    }
+}
