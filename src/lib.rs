@@ -15,6 +15,8 @@ mod backing;
 
 mod heap;
 
+mod order;
+
 mod buffer;
 
 mod transfer;

@@ -1,0 +1,383 @@
+//! `Pinned<T>` and `Managed<T>`: ownership and host access.
+
+use std::marker::PhantomData;
+use std::mem::{self, ManuallyDrop};
+use std::ops::{Deref, DerefMut, Range, RangeBounds};
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
+use std::fmt;
+
+use bytemuck::Pod;
+
+use super::{Contents, HasRegion, Region, View, ViewMut};
+use crate::heap::Allocation;
+use crate::order::{Access, Uses, watcher};
+use crate::{Error, ErrorKind, Kind, Result};
+
+/// A `T` or `[T]` in page-locked host memory, which the GPU copies at the link's full speed.
+///
+/// ```
+/// let mut samples = cuheap::Pinned::<[f32]>::zeroed(1024);
+/// samples[3] = 1.5;
+/// assert_eq!(samples.iter().sum::<f32>(), 1.5);
+/// ```
+///
+/// Where memory cannot be pinned, the `try_` constructors return the reason and the others use
+/// plain memory; [`kind`](HostBox::kind) tells which it is.
+pub type Pinned<T> = HostBox<T, PinnedMemory>;
+
+/// A `T` or `[T]` in CUDA managed memory, which the CPU and kernels reach at one address.
+///
+/// The `try_` constructors return any error. The others use plain memory on a machine with no
+/// GPU, and panic on other errors; [`kind`](HostBox::kind) tells which it is.
+pub type Managed<T> = HostBox<T, ManagedMemory>;
+
+/// The kind of memory that a [`HostBox`] asks for.
+pub trait HostMemory: sealed::Sealed + 'static {
+    /// That kind, as a value.
+    const KIND: Kind;
+}
+
+/// Marks a [`HostBox`] as [`Pinned`].
+pub enum PinnedMemory {}
+/// Marks a [`HostBox`] as [`Managed`].
+pub enum ManagedMemory {}
+
+impl HostMemory for PinnedMemory {
+    const KIND: Kind = Kind::Pinned;
+}
+impl HostMemory for ManagedMemory {
+    const KIND: Kind = Kind::Managed;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::PinnedMemory {}
+    impl Sealed for super::ManagedMemory {}
+}
+
+/// The box behind [`Pinned`] and [`Managed`].
+///
+/// It remembers the queued work that uses it. Dereferencing waits for the work that conflicts, and
+/// panics if that work failed; [`wait`](Self::wait) returns the error instead. Dropping a box of
+/// plain data never blocks, and its memory is reused only once the work has ended.
+pub struct HostBox<T: ?Sized, M: HostMemory> {
+    /// Initialised, and inside `owner`.
+    value: NonNull<T>,
+    /// The size of `value`, which can thus be known without touching it.
+    size: usize,
+    owner: ManuallyDrop<Owner>,
+    uses: Uses,
+    /// Where cudarc's launch builder finds the address to hand to a kernel.
+    pub(super) kernel_address: OnceLock<u64>,
+    _marker: PhantomData<(M, T)>,
+}
+
+enum Owner {
+    Whole(Allocation),
+    Piece(Arc<Allocation>),
+}
+
+// SAFETY: the box owns its `T` as `Box` does, and the rest of it is `Send` and `Sync`.
+unsafe impl<T: ?Sized + Send, M: HostMemory> Send for HostBox<T, M> {}
+// SAFETY: as above.
+unsafe impl<T: ?Sized + Sync, M: HostMemory> Sync for HostBox<T, M> {}
+impl<T: ?Sized + RefUnwindSafe, M: HostMemory> RefUnwindSafe for HostBox<T, M> {}
+impl<T: ?Sized + UnwindSafe, M: HostMemory> UnwindSafe for HostBox<T, M> {}
+impl<T: ?Sized, M: HostMemory> Unpin for HostBox<T, M> {}
+
+impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
+    /// # Safety
+    /// `value` is an initialised `T` of `size` bytes in `allocation`.
+    #[inline]
+    pub(super) unsafe fn from_parts(value: NonNull<T>, size: usize, allocation: Allocation) -> Self {
+        Self::assemble(value, size, Owner::Whole(allocation), Uses::default())
+    }
+
+    #[inline]
+    fn assemble(value: NonNull<T>, size: usize, owner: Owner, uses: Uses) -> Self {
+        Self {
+            value,
+            size,
+            owner: ManuallyDrop::new(owner),
+            uses,
+            kernel_address: OnceLock::new(),
+            _marker: PhantomData,
+        }
+    }
+
+    /// Takes the box apart without dropping its value.
+    #[inline]
+    fn dismantle(self) -> (NonNull<T>, usize, Owner, Uses) {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never used or dropped again.
+        let owner = unsafe { ManuallyDrop::take(&mut this.owner) };
+        (this.value, this.size, owner, mem::take(&mut this.uses))
+    }
+
+    /// # Safety
+    /// `cast` keeps the address and the size, and the bytes are a valid `U`.
+    #[inline]
+    pub(super) unsafe fn cast<U: ?Sized>(
+        self,
+        cast: impl FnOnce(NonNull<T>) -> NonNull<U>,
+    ) -> HostBox<U, M> {
+        let (value, size, owner, uses) = self.dismantle();
+        HostBox::assemble(cast(value), size, owner, uses)
+    }
+
+    /// Where the value really lives: [`Kind::Plain`] after a fallback.
+    pub fn kind(&self) -> Kind {
+        match &*self.owner {
+            Owner::Whole(allocation) => allocation.kind(),
+            Owner::Piece(allocation) => allocation.kind(),
+        }
+    }
+
+    /// Waits for all the queued work that uses the box.
+    pub fn wait(&mut self) -> Result<()> {
+        self.uses.wait(self.bytes(), Access::Write)
+    }
+
+    /// The value, or [`ErrorKind::Busy`] while queued work may be writing it.
+    pub fn try_read(&self) -> Result<&T> {
+        self.require_free(Access::Read).map(|()| &**self)
+    }
+
+    /// The value, or [`ErrorKind::Busy`] while queued work may be using it.
+    pub fn try_write(&mut self) -> Result<&mut T> {
+        self.require_free(Access::Write).map(|()| &mut **self)
+    }
+
+    fn require_free(&self, access: Access) -> Result<()> {
+        if self.uses.is_free(self.bytes(), access)? {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Busy,
+            "queued work may still be using this box; try again later, or call `wait`",
+        ))
+    }
+
+    fn bytes(&self) -> Range<u64> {
+        let address = self.value.cast::<u8>().as_ptr() as u64;
+        address..address + self.size as u64
+    }
+
+    /// The box as bytes, whatever it holds.
+    pub(crate) fn byte_region(&self) -> Region<'_> {
+        Region {
+            address: self.bytes().start,
+            len: self.size,
+            element_size: 1,
+            uses: &self.uses,
+            home: None,
+        }
+    }
+}
+
+impl<T, M: HostMemory> HostBox<T, M> {
+    /// Moves the value out, once no queued work uses it.
+    pub fn into_inner(self) -> T {
+        settle(&self.uses, self.bytes(), Access::Write);
+        let (value, _, _owner, _) = self.dismantle();
+        // SAFETY: the value is initialised, and `_owner` frees it without dropping it.
+        unsafe { value.read() }
+    }
+}
+
+impl<T, M: HostMemory> HostBox<[T], M> {
+    /// The number of elements. It does not wait for queued work.
+    pub fn len(&self) -> usize {
+        self.value.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Splits the box into the first `mid` elements and the rest. Each has a fence of its own, and
+    /// the memory is freed with the last of them.
+    ///
+    /// # Panics
+    /// If `mid` is greater than the length.
+    #[track_caller]
+    pub fn split(self, mid: usize) -> (Self, Self) {
+        let len = self.len();
+        assert!(mid <= len, "cannot split {len} elements at {mid}");
+        let (value, _, owner, uses) = self.dismantle();
+        let shared = match owner {
+            Owner::Whole(allocation) => Arc::new(allocation),
+            Owner::Piece(allocation) => allocation,
+        };
+        let piece = |start: usize, len: usize| {
+            // SAFETY: `start` lies within the slice.
+            let first = unsafe { value.cast::<T>().add(start) };
+            let (address, size) = (first.as_ptr() as u64, len * size_of::<T>());
+            let uses = uses.of_part(address..address + size as u64);
+            let value = NonNull::slice_from_raw_parts(first, len);
+            Self::assemble(value, size, Owner::Piece(shared.clone()), uses)
+        };
+        (piece(0, mid), piece(mid, len - mid))
+    }
+
+    /// Splits the box into pieces of `len` elements, as [`split`](Self::split) does. The last may
+    /// be shorter.
+    ///
+    /// # Panics
+    /// If `len` is 0.
+    #[track_caller]
+    pub fn into_chunks(mut self, len: usize) -> Vec<Self> {
+        assert!(len > 0, "a chunk must hold at least one element");
+        let mut chunks = Vec::with_capacity(self.len().div_ceil(len));
+        while !self.is_empty() {
+            let mid = len.min(self.len());
+            let (chunk, rest) = self.split(mid);
+            chunks.push(chunk);
+            self = rest;
+        }
+        chunks
+    }
+}
+
+impl<T: Pod, M: HostMemory> HostBox<[T], M> {
+    /// A part of the box that keeps its fence, as a bare slice would not.
+    ///
+    /// # Panics
+    /// If `range` does not lie within the box.
+    #[track_caller]
+    pub fn view(&self, range: impl RangeBounds<usize>) -> View<'_, T> {
+        View::new(self.region().part(range))
+    }
+
+    /// As [`view`](Self::view), for writing.
+    #[track_caller]
+    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T> {
+        ViewMut::new(self.region().part(range))
+    }
+}
+
+impl<T: ?Sized + Contents, M: HostMemory> HasRegion for HostBox<T, M> {
+    fn region(&self) -> Region<'_> {
+        Region {
+            len: T::count(self.value.as_ptr()),
+            element_size: size_of::<T::Elem>(),
+            ..self.byte_region()
+        }
+    }
+}
+
+/// Waits until the host may touch `bytes`, and panics rather than show what failed work left.
+#[inline]
+#[track_caller]
+pub(super) fn settle(uses: &Uses, bytes: Range<u64>, access: Access) {
+    #[cold]
+    #[track_caller]
+    fn settle_slow(uses: &Uses, bytes: Range<u64>, access: Access) {
+        // If only the wait failed and the work did not, the second try finds nothing to wait for.
+        let outcome = uses.wait(bytes.clone(), access);
+        if let Err(error) = outcome.or_else(|_| uses.wait(bytes, access)) {
+            panic!("the queued work that uses this box failed: {error}");
+        }
+    }
+    if uses.may_conflict(access) {
+        settle_slow(uses, bytes, access);
+    }
+}
+
+impl<T: ?Sized, M: HostMemory> Deref for HostBox<T, M> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        settle(&self.uses, self.bytes(), Access::Read);
+        // SAFETY: no queued work writes the value, and queueing some needs `&mut self`.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+impl<T: ?Sized, M: HostMemory> DerefMut for HostBox<T, M> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        settle(&self.uses, self.bytes(), Access::Write);
+        // SAFETY: no queued work uses the value, and the box is borrowed exclusively.
+        unsafe { self.value.as_mut() }
+    }
+}
+
+impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
+    /// Drops a box that queued work may still use.
+    #[cold]
+    fn retire(&mut self, owner: Owner) {
+        if !mem::needs_drop::<T>() {
+            let work = self.uses.take();
+            if !work.is_empty() {
+                watcher::release_after(work, owner);
+            }
+        } else if self.wait().or_else(|_| self.wait()).is_ok() {
+            // SAFETY: nothing uses the value any more.
+            unsafe { ptr::drop_in_place(self.value.as_ptr()) };
+        } else {
+            mem::forget(owner);
+        }
+    }
+}
+
+impl<T: ?Sized, M: HostMemory> Drop for HostBox<T, M> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let owner = unsafe { ManuallyDrop::take(&mut self.owner) };
+        if self.uses.may_conflict(Access::Write) {
+            return self.retire(owner);
+        }
+        // SAFETY: nothing uses the value, and `owner` frees it afterwards.
+        unsafe { ptr::drop_in_place(self.value.as_ptr()) };
+    }
+}
+
+impl<T: ?Sized, M: HostMemory> AsRef<T> for HostBox<T, M> {
+    fn as_ref(&self) -> &T {
+        self
+    }
+}
+
+impl<T: ?Sized, M: HostMemory> AsMut<T> for HostBox<T, M> {
+    fn as_mut(&mut self) -> &mut T {
+        self
+    }
+}
+
+impl<T: ?Sized + fmt::Debug, M: HostMemory> fmt::Debug for HostBox<T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl<T: ?Sized + PartialEq, M: HostMemory> PartialEq for HostBox<T, M> {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl<T: ?Sized + Eq, M: HostMemory> Eq for HostBox<T, M> {}
+
+impl<'a, T, M: HostMemory> IntoIterator for &'a HostBox<[T], M> {
+    type Item = &'a T;
+    type IntoIter = std::slice::Iter<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<'a, T, M: HostMemory> IntoIterator for &'a mut HostBox<[T], M> {
+    type Item = &'a mut T;
+    type IntoIter = std::slice::IterMut<'a, T>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter_mut()
+    }
+}

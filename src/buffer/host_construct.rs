@@ -1,0 +1,280 @@
+//! Making `Pinned<T>` and `Managed<T>`.
+
+use std::alloc::Layout;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use bytemuck::Zeroable;
+
+use super::{HostBox, HostMemory};
+use crate::heap::{Allocation, Pool};
+use crate::{Error, ErrorKind, Kind, Result};
+
+/// Where the `_in` constructors put a box.
+///
+/// ```no_run
+/// use cuheap::{Pinned, Placement};
+///
+/// let for_direct_io = Pinned::<[u8]>::try_zeroed_in(1 << 20, Placement::aligned(4096))?;
+/// # Ok::<(), cuheap::Error>(())
+/// ```
+#[derive(Clone, Copy, Default)]
+pub struct Placement<'a> {
+    pool: Option<&'a Pool>,
+    align: Option<usize>,
+    may_fall_back: bool,
+}
+
+impl<'a> Placement<'a> {
+    /// What the constructors without `try_` use.
+    const LENIENT: Self = Self {
+        pool: None,
+        align: None,
+        may_fall_back: true,
+    };
+
+    /// At a multiple of `align` bytes, which must be a power of two.
+    pub fn aligned(align: usize) -> Self {
+        let align = Some(align);
+        Self { align, ..Self::default() }
+    }
+
+    /// The same, but in `pool`, whose kind must be the box's.
+    pub fn in_pool(self, pool: &'a Pool) -> Self {
+        let pool = Some(pool);
+        Self { pool, ..self }
+    }
+
+    #[inline]
+    fn allocate<T>(self, kind: Kind, len: usize, zeroed: bool) -> Result<Allocation> {
+        let align = self.align.unwrap_or(1);
+        let Ok(layout) = Layout::array::<T>(len).and_then(|layout| layout.align_to(align)) else {
+            return Err(impossible_layout(len, size_of::<T>(), align));
+        };
+        match self.pool {
+            Some(pool) if pool.kind() != kind => Err(Error::new(
+                ErrorKind::InvalidArgument,
+                format_args!("a {kind:?} box cannot live in a {:?} pool", pool.kind()),
+            )),
+            Some(pool) => pool.allocation(layout, zeroed),
+            None if self.may_fall_back => Allocation::or_plain(kind, layout, zeroed),
+            None => Allocation::new(kind, layout, zeroed),
+        }
+    }
+}
+
+impl<'a> From<&'a Pool> for Placement<'a> {
+    fn from(pool: &'a Pool) -> Self {
+        Self::default().in_pool(pool)
+    }
+}
+
+#[cold]
+fn impossible_layout(len: usize, element_size: usize, align: usize) -> Error {
+    let cause = if align.is_power_of_two() {
+        format!("{len} elements of {element_size} bytes overflow the address space")
+    } else {
+        format!("the alignment {align} is not a power of two")
+    };
+    Error::new(ErrorKind::InvalidArgument, cause)
+}
+
+#[inline]
+#[track_caller]
+fn or_panic<T>(made: Result<T>) -> T {
+    match made {
+        Ok(made) => made,
+        Err(error) => panic!("cannot allocate a box: {error}"),
+    }
+}
+
+impl<T, M: HostMemory> HostBox<T, M> {
+    /// Moves `value` into a new box.
+    ///
+    /// # Panics
+    /// If there is no memory for it, after the fallback that [`Pinned`](super::Pinned) and
+    /// [`Managed`](super::Managed) describe. So do the other constructors without `try_`.
+    #[track_caller]
+    pub fn new(value: T) -> Self {
+        or_panic(Self::try_new_in(value, Placement::LENIENT))
+    }
+
+    /// As [`new`](Self::new), with no fallback.
+    pub fn try_new(value: T) -> Result<Self> {
+        Self::try_new_in(value, Placement::default())
+    }
+
+    /// As [`try_new`](Self::try_new), in a [`Pool`] or at an alignment.
+    pub fn try_new_in<'a>(value: T, placement: impl Into<Placement<'a>>) -> Result<Self> {
+        let allocation = placement.into().allocate::<T>(M::KIND, 1, false)?;
+        let place = allocation.ptr().cast::<T>();
+        // SAFETY: the allocation is new, and has the layout of a `T`.
+        unsafe {
+            place.write(value);
+            Ok(Self::from_parts(place, size_of::<T>(), allocation))
+        }
+    }
+}
+
+impl<T, M: HostMemory> HostBox<[T], M> {
+    #[inline]
+    fn allocate(
+        len: usize,
+        placement: Placement,
+        zeroed: bool,
+    ) -> Result<HostBox<[MaybeUninit<T>], M>> {
+        let allocation = placement.allocate::<T>(M::KIND, len, zeroed)?;
+        let value = NonNull::slice_from_raw_parts(allocation.ptr().cast(), len);
+        // SAFETY: the allocation has the slice's layout, and any bytes are a `MaybeUninit`.
+        Ok(unsafe { HostBox::from_parts(value, len * size_of::<T>(), allocation) })
+    }
+
+    /// `len` elements that are not initialised.
+    #[inline]
+    #[track_caller]
+    pub fn uninit(len: usize) -> HostBox<[MaybeUninit<T>], M> {
+        or_panic(Self::allocate(len, Placement::LENIENT, false))
+    }
+
+    /// As [`uninit`](Self::uninit), with no fallback.
+    #[inline]
+    pub fn try_uninit(len: usize) -> Result<HostBox<[MaybeUninit<T>], M>> {
+        Self::allocate(len, Placement::default(), false)
+    }
+
+    /// As [`try_uninit`](Self::try_uninit), in a [`Pool`] or at an alignment.
+    pub fn try_uninit_in<'a>(
+        len: usize,
+        placement: impl Into<Placement<'a>>,
+    ) -> Result<HostBox<[MaybeUninit<T>], M>> {
+        Self::allocate(len, placement.into(), false)
+    }
+
+    /// `len` elements, each made by `element` from its index.
+    #[track_caller]
+    pub fn from_fn(len: usize, element: impl FnMut(usize) -> T) -> Self {
+        Self::uninit(len).init_with(element)
+    }
+
+    /// As [`from_fn`](Self::from_fn), with no fallback.
+    pub fn try_from_fn(len: usize, element: impl FnMut(usize) -> T) -> Result<Self> {
+        Ok(Self::try_uninit(len)?.init_with(element))
+    }
+
+    /// As [`uninit`](Self::uninit), but an error takes the place of the panic.
+    pub(crate) fn uninit_or_plain(len: usize) -> Result<HostBox<[MaybeUninit<T>], M>> {
+        Self::allocate(len, Placement::LENIENT, false)
+    }
+}
+
+impl<T: Zeroable, M: HostMemory> HostBox<[T], M> {
+    /// `len` zeros.
+    #[track_caller]
+    pub fn zeroed(len: usize) -> Self {
+        or_panic(Self::try_zeroed_in(len, Placement::LENIENT))
+    }
+
+    /// As [`zeroed`](Self::zeroed), with no fallback.
+    pub fn try_zeroed(len: usize) -> Result<Self> {
+        Self::try_zeroed_in(len, Placement::default())
+    }
+
+    /// As [`try_zeroed`](Self::try_zeroed), in a [`Pool`] or at an alignment.
+    pub fn try_zeroed_in<'a>(len: usize, placement: impl Into<Placement<'a>>) -> Result<Self> {
+        let zeros = Self::allocate(len, placement.into(), true)?;
+        // SAFETY: zero bytes are a valid `T`.
+        Ok(unsafe { zeros.assume_init() })
+    }
+}
+
+impl<T: Clone, M: HostMemory> HostBox<[T], M> {
+    /// A copy of `elements`.
+    #[track_caller]
+    pub fn from_slice(elements: &[T]) -> Self {
+        Self::uninit(elements.len()).init_from(elements)
+    }
+
+    /// As [`from_slice`](Self::from_slice), with no fallback.
+    pub fn try_from_slice(elements: &[T]) -> Result<Self> {
+        Ok(Self::try_uninit(elements.len())?.init_from(elements))
+    }
+}
+
+impl<T, M: HostMemory> HostBox<[MaybeUninit<T>], M> {
+    /// The same box, as initialised.
+    ///
+    /// # Safety
+    /// Every element has been written.
+    #[inline]
+    pub unsafe fn assume_init(self) -> HostBox<[T], M> {
+        // SAFETY: the layouts are the same, and the caller vouches for the values.
+        unsafe { self.cast(|slots| NonNull::slice_from_raw_parts(slots.cast(), slots.len())) }
+    }
+
+    /// Writes each element with what `element` makes from its index.
+    pub fn init_with(mut self, mut element: impl FnMut(usize) -> T) -> HostBox<[T], M> {
+        /// Drops the elements made so far, if `element` panics.
+        struct Made<'a, T>(&'a mut [MaybeUninit<T>], usize);
+        impl<T> Drop for Made<'_, T> {
+            fn drop(&mut self) {
+                // SAFETY: that many have been written.
+                unsafe { self.0[..self.1].assume_init_drop() }
+            }
+        }
+
+        let mut made = Made(&mut self, 0);
+        while let Some(slot) = made.0.get_mut(made.1) {
+            slot.write(element(made.1));
+            made.1 += 1;
+        }
+        std::mem::forget(made);
+        // SAFETY: the loop wrote every element.
+        unsafe { self.assume_init() }
+    }
+
+    fn init_from(mut self, elements: &[T]) -> HostBox<[T], M>
+    where
+        T: Clone,
+    {
+        self.write_clone_of_slice(elements);
+        // SAFETY: that wrote every element.
+        unsafe { self.assume_init() }
+    }
+}
+
+impl<T: Clone, M: HostMemory> Clone for HostBox<T, M> {
+    fn clone(&self) -> Self {
+        Self::new(T::clone(self))
+    }
+}
+
+impl<T: Clone, M: HostMemory> Clone for HostBox<[T], M> {
+    fn clone(&self) -> Self {
+        Self::from_slice(self)
+    }
+}
+
+impl<T: Default, M: HostMemory> Default for HostBox<T, M> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T: Clone, M: HostMemory> From<&[T]> for HostBox<[T], M> {
+    fn from(elements: &[T]) -> Self {
+        Self::from_slice(elements)
+    }
+}
+
+impl<T, M: HostMemory> From<Vec<T>> for HostBox<[T], M> {
+    fn from(elements: Vec<T>) -> Self {
+        let mut elements = elements.into_iter();
+        Self::from_fn(elements.len(), |_| elements.next().expect("a `Vec` knows its length"))
+    }
+}
+
+impl<T, M: HostMemory> FromIterator<T> for HostBox<[T], M> {
+    fn from_iter<I: IntoIterator<Item = T>>(elements: I) -> Self {
+        Vec::from_iter(elements).into()
+    }
+}

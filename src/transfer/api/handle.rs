@@ -1,0 +1,135 @@
+//! The handle of an asynchronous copy.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+use std::{error, fmt};
+
+use crate::order::{Fence, Work, lock, watcher};
+use crate::{Error, Result};
+
+/// A copy that is under way, and the host buffer `B` that it holds until it has ended.
+///
+/// Wait for it, poll it, or await it on any executor. Dropping it never blocks: the copy goes on,
+/// and the buffer is dropped after it.
+pub struct Transfer<B> {
+    fence: Fence,
+    /// None only once it has been given back.
+    buffer: Option<B>,
+    /// Disposes of the buffer while the copy may still be using it.
+    abandon: fn(B, &Fence),
+    /// Shared with the watcher, from the first time that it is polled as a future.
+    waker: Option<Arc<Mutex<Waker>>>,
+}
+
+impl<B: Send + 'static> Transfer<B> {
+    pub(crate) fn owning(buffer: B, fence: Fence) -> Self {
+        Self::new(buffer, fence, |buffer, fence| {
+            watcher::release_after(vec![Work::Fenced(fence.clone())], buffer);
+        })
+    }
+}
+
+impl<B> Transfer<B> {
+    /// For a buffer that someone else keeps alive until `fence` has ended.
+    pub(crate) fn borrowing(buffer: B, fence: Fence) -> Self {
+        Self::new(buffer, fence, |_, _| ())
+    }
+
+    fn new(buffer: B, fence: Fence, abandon: fn(B, &Fence)) -> Self {
+        let buffer = Some(buffer);
+        Self { fence, buffer, abandon, waker: None }
+    }
+
+    /// Whether the copy has ended, well or not, so that [`wait`](Self::wait) would not block.
+    pub fn is_done(&self) -> bool {
+        self.fence.poll() != Ok(false)
+    }
+
+    /// Waits for the copy, and gives the buffer back, on an error too.
+    pub fn wait(mut self) -> Result<B, Failed<B>> {
+        let outcome = self.fence.wait();
+        self.finish(outcome)
+    }
+
+    fn finish(&mut self, outcome: Result<()>) -> Result<B, Failed<B>> {
+        let buffer = self.buffer.take().expect("a `Transfer` was polled after it had ended");
+        match outcome {
+            Ok(()) => Ok(buffer),
+            Err(error) => Err(Failed { error, buffer }),
+        }
+    }
+}
+
+// The buffer is never pinned in Rust's sense: its elements stay in place when it moves.
+impl<B> Unpin for Transfer<B> {}
+
+impl<B> Future for Transfer<B> {
+    type Output = Result<B, Failed<B>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        // The waker is in place before the fence is asked, so no wake-up can fall in between.
+        if let Some(waker) = &self.waker {
+            lock(waker).clone_from(context.waker());
+        }
+        let ended = self.fence.poll();
+        if ended != Ok(false) {
+            return Poll::Ready(self.finish(ended.map(drop)));
+        }
+        if self.waker.is_none() {
+            let waker = Arc::new(Mutex::new(context.waker().clone()));
+            self.waker = Some(waker.clone());
+            watcher::after(self.fence.clone(), move || {
+                let waker = lock(&waker).clone();
+                waker.wake();
+            });
+        }
+        Poll::Pending
+    }
+}
+
+impl<B> Drop for Transfer<B> {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.buffer.take()
+            && size_of::<B>() > 0
+            && !self.fence.has_passed()
+        {
+            (self.abandon)(buffer, &self.fence);
+        }
+    }
+}
+
+impl<B> fmt::Debug for Transfer<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").finish_non_exhaustive()
+    }
+}
+
+/// The error of an asynchronous copy, with the buffer that it had been given. `?` turns it into
+/// an [`Error`].
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, which nothing uses any more. A destination may be partly written.
+    pub buffer: B,
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> error::Error for Failed<B> {}

@@ -1,0 +1,153 @@
+//! One public call on a queue, and how its work is ordered against other work on its ends.
+
+use std::panic::Location;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream, result, sys};
+
+use super::end::{End, Keeper};
+use super::path::Timing;
+use super::queue::Queue;
+use crate::Result;
+use crate::order::{Access, Bound, Fence, Gpu, Stream, Work};
+
+/// While it lives, the queue's context is current, and the stream is known not to be capturing.
+pub(crate) struct Call<'q> {
+    queue: &'q Queue,
+    site: &'static Location<'static>,
+    bound: Bound,
+}
+
+impl<'q> Call<'q> {
+    #[inline]
+    #[track_caller]
+    pub(crate) fn begin(queue: &'q Queue) -> Result<Self> {
+        let bound = queue.line().gpu().bind()?;
+        queue.line().refuse_capture()?;
+        let site = Location::caller();
+        Ok(Self { queue, site, bound })
+    }
+
+    pub(crate) fn queue(&self) -> &'q Queue {
+        self.queue
+    }
+
+    pub(crate) fn stream(&self) -> &'q Arc<Stream> {
+        self.queue.line()
+    }
+
+    /// The line of the user's program that made the call.
+    pub(crate) fn site(&self) -> &'static Location<'static> {
+        self.site
+    }
+
+    /// Puts the work that this call queues next behind the earlier work on `ends`.
+    pub(crate) fn order<'e>(
+        &self,
+        ends: impl IntoIterator<Item = &'e End<'e>>,
+        timing: Timing,
+    ) -> Result<()> {
+        let stream = self.stream();
+        let mut wait_for_gpu = None;
+        for end in ends {
+            match &end.keeper {
+                Keeper::Nobody => {}
+                Keeper::Stream => {
+                    self.queue.context().check_err()?;
+                    if timing == Timing::Blocking {
+                        stream.synchronize()?;
+                    }
+                }
+                // A blocking copy may touch host memory with the CPU, outside the stream's order.
+                Keeper::Box(uses, None) if timing == Timing::Blocking => {
+                    uses.wait(end.bytes(), end.access)?;
+                }
+                Keeper::Box(uses, _) => uses.order(stream, end.bytes(), end.access)?,
+                Keeper::Cudarc { owner, .. } => {
+                    // cudarc has queued the waits for its own events, and parks their errors.
+                    self.queue.context().check_err()?;
+                    if timing == Timing::Blocking && self.may_have_unseen_work(owner) {
+                        let gpu = Gpu::of(owner.context());
+                        if wait_for_gpu.replace(gpu.raw()) != Some(gpu.raw()) {
+                            let _bound = gpu.bind()?;
+                            result::ctx::synchronize()?;
+                        }
+                    } else if !owner.context().is_managing_stream_synchronization()
+                        && let Some(line) = self.line_of(owner)
+                    {
+                        let gpu = Gpu::of(owner.context());
+                        let tail = gpu.bind().and_then(|_bound| Fence::record(gpu, line, None))?;
+                        stream.wait_for(&tail)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells `end` of the work behind `fence`, which this call queued and will not wait for.
+    pub(crate) fn record(&self, end: &End, fence: &Fence) -> Result<()> {
+        match &end.keeper {
+            Keeper::Nobody | Keeper::Stream => Ok(()),
+            Keeper::Box(uses, _) => {
+                uses.add(end.bytes(), end.access, Work::Fenced(fence.clone()));
+                Ok(())
+            }
+            Keeper::Cudarc { owner, event } => {
+                let tracking = owner.context().is_managing_stream_synchronization();
+                self.record_in_cudarc(owner, event.filter(|_| tracking), end.access, fence)
+            }
+        }
+    }
+
+    fn record_in_cudarc(
+        &self,
+        owner: &CudaStream,
+        event: Option<&CudaEvent>,
+        access: Access,
+        fence: &Fence,
+    ) -> Result<()> {
+        let same_context = owner.context().cu_ctx() == self.stream().gpu().raw();
+        let _bound = (!same_context).then(|| Gpu::of(owner.context()).bind()).transpose()?;
+        // The slice is freed on its owner, which must not get there first. A write event sees to
+        // that, as long as the owner itself keeps tracking on. The next reader replaces a read event.
+        let is_created = owner.cu_stream() as usize > Stream::PER_THREAD as usize;
+        let event_guards_free =
+            event.is_some() && same_context && is_created && access == Access::Write;
+        let line = self.line_of(owner);
+        if !event_guards_free && let Some(line) = line {
+            fence.hold_back(line)?;
+        }
+        let Some(event) = event.map(CudaEvent::cu_event) else {
+            return Ok(());
+        };
+        let stream = line.filter(|_| !same_context).unwrap_or(self.stream().raw());
+        if access == Access::Read {
+            let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+            // The one read event must go on standing for the earlier readers too.
+            // SAFETY: both handles are alive.
+            unsafe { result::stream::wait_event(stream, event, flags) }?;
+        }
+        // SAFETY: both handles are alive and of one context.
+        Ok(unsafe { result::event::record(event, stream) }?)
+    }
+
+    /// The stream that stands for `owner` on this thread, or None if that is this call's own.
+    fn line_of(&self, owner: &CudaStream) -> Option<sys::CUstream> {
+        let is_own = self.stream().is(owner);
+        if owner.cu_stream() != Stream::PER_THREAD {
+            return (!is_own).then(|| owner.cu_stream());
+        }
+        // The slice may come from any thread's stream. The default stream is ordered with them all.
+        (!is_own || !self.queue.was_made_on_this_thread()).then(ptr::null_mut)
+    }
+
+    /// Whether streams that leave no events behind may be using a slice of `owner`.
+    fn may_have_unseen_work(&self, owner: &CudaStream) -> bool {
+        let context = owner.context();
+        // A thread that has a context uses CUDA by other means, maybe through another cudarc object.
+        (self.queue.is_opened() && self.bound.found_context())
+            || (context.is_in_multi_stream_mode() && !context.is_event_tracking())
+    }
+}

@@ -1,0 +1,154 @@
+//! Carries out a plan.
+
+use super::call::Call;
+use super::dma::{self, Held};
+use super::end::{End, Keeper};
+use super::path::{Path, Timing};
+use super::plan::{Leg, Plan, Span};
+use super::shape::{Direction, Shape, Tape};
+use super::staging::{self, Flow};
+use super::{observe, snapshot};
+use crate::order::{Fence, Stream, Work, watcher};
+use crate::{Result, driver};
+
+/// Smaller managed ranges are not worth a prefetch, which rounds out to their neighbours' pages.
+const PREFETCH_THRESHOLD: usize = 64 << 10;
+
+impl Call<'_> {
+    /// Copies `shape` from `src` to `dst`, and waits. After an error, nothing is still running.
+    ///
+    /// # Safety
+    /// The runs of `shape` lie in memory that is borrowed as `src` and `dst` say, and within these
+    /// ends unless they are bare host memory.
+    pub(crate) unsafe fn copy(&self, src: &End, dst: &End, shape: Shape) -> Result<()> {
+        let mut plan = self.prepare(src, dst, shape, Timing::Blocking)?;
+        let mut held = Held::default();
+        let queued = plan.legs.iter_mut().try_for_each(|leg| {
+            // SAFETY: by the caller's promise, and the wait below outlasts the copy.
+            unsafe { self.run_leg(leg, plan.span, Timing::Blocking, &mut held) }
+        });
+        match plan.span {
+            Span::Host => queued?,
+            _ => queued.and(self.stream().synchronize())?,
+        }
+        observe::note(self, &plan);
+        Ok(())
+    }
+
+    /// Queues a copy of `shape` from `src` to `dst`. After an error, nothing is still running.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy). Bare host memory stays borrowed until the fence has ended.
+    pub(crate) unsafe fn queue_copy(&self, src: &End, dst: &End, shape: Shape) -> Result<Fence> {
+        let mut plan = self.prepare(src, dst, shape, Timing::Queued)?;
+        let mut held = Held::default();
+        // SAFETY: by the caller's promise.
+        let queued = unsafe { self.queue_plan(src, dst, &mut plan, &mut held) };
+        let fence = queued.inspect_err(|_| drop(self.stream().synchronize()))?;
+        observe::note(self, &plan);
+        if !held.is_empty() || !plan.leases.is_empty() {
+            watcher::release_after(vec![Work::Fenced(fence.clone())], (held, plan.leases));
+        }
+        Ok(fence)
+    }
+
+    fn prepare(&self, src: &End, dst: &End, shape: Shape, timing: Timing) -> Result<Plan> {
+        // Ordered first: a lease on twin memory holds up `fork`, so it should not span a wait.
+        self.order([src, dst], timing)?;
+        Plan::new(self.stream().gpu(), (src, dst), shape, timing)
+    }
+
+    /// # Safety
+    /// As for [`queue_copy`](Self::queue_copy).
+    unsafe fn queue_plan(
+        &self,
+        src: &End,
+        dst: &End,
+        plan: &mut Plan,
+        held: &mut Held,
+    ) -> Result<Fence> {
+        if let Some(snapshot) = snapshot::take(self, plan)? {
+            self.record(src, snapshot.taken())?;
+            // SAFETY: by the caller's promise, or by the record in `dst`.
+            let fence = unsafe { snapshot.download() };
+            self.queue().note_errand(fence.clone());
+            return self.record(dst, &fence).map(|()| fence);
+        }
+        let source_is_ready = matches!(src.keeper, Keeper::Nobody);
+        for leg in &mut plan.legs {
+            held.source_is_ready = source_is_ready;
+            // SAFETY: by the caller's promise, or by the records below.
+            unsafe { self.run_leg(leg, plan.span, Timing::Queued, held) }?;
+        }
+        let fence = self.stream().fence()?;
+        self.record(src, &fence)?;
+        self.record(dst, &fence)?;
+        Ok(fence)
+    }
+
+    /// # Safety
+    /// The leg's memory stays valid, and `held` alive, until the stream has passed this point.
+    unsafe fn run_leg(&self, leg: &mut Leg, span: Span, timing: Timing, held: &mut Held) -> Result<()> {
+        let stream = self.stream();
+        let tape = || Tape::new(leg.shape.clone());
+        // SAFETY: every arm only passes the caller's promise on.
+        unsafe {
+            match (span, leg.path) {
+                (Span::Host, _) if timing == Timing::Blocking => staging::copy_on_host(&tape()),
+                (Span::Host, _) => staging::queue_on_host(stream, tape())?,
+                (Span::Device { src, dst }, Path::BetweenGpus) => {
+                    dma::between_gpus(stream, &leg.shape, src, dst)?;
+                }
+                (Span::Link(direction), Path::Small) => dma::pageable(stream, &leg.shape, direction)?,
+                (Span::Link(direction), Path::Pageable) => {
+                    let queued = timing == Timing::Queued
+                        && staging::queue(self.queue(), tape(), direction, held)?;
+                    if !queued {
+                        leg.path = stage_and_wait(stream, &tape(), direction)?;
+                    }
+                }
+                (Span::Link(direction), Path::Managed) => {
+                    copy_managed(stream, &leg.shape, direction, held)?;
+                }
+                _ => dma::direct(stream, &leg.shape, held)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Copies pageable memory behind the stream's work, and tells which path that took.
+///
+/// # Safety
+/// The tape's memory stays valid until the stream has passed this point.
+pub(super) unsafe fn stage_and_wait(stream: &Stream, tape: &Tape, direction: Direction) -> Result<Path> {
+    // SAFETY: by the caller's promise.
+    if unsafe { staging::run(stream, tape, Flow::Memory(direction), &mut |_| ()) }? {
+        return Ok(Path::Pageable);
+    }
+    // SAFETY: as above.
+    unsafe { dma::pageable(stream, tape.shape(), direction) }.map(|()| Path::NoStagingMemory)
+}
+
+/// Moves managed pages in bulk to where they are needed next, rather than fault by fault.
+///
+/// # Safety
+/// As for [`dma::direct`].
+unsafe fn copy_managed(stream: &Stream, shape: &Shape, direction: Direction, held: &mut Held) -> Result<()> {
+    let prefetch = |to| {
+        let Shape::Runs(runs) = shape else { return };
+        for run in runs.iter().filter(|run| run.len >= PREFETCH_THRESHOLD) {
+            // Only a hint: the copy is right without it.
+            let _ = driver::prefetch(run.host(direction) as usize, run.len, to, stream.raw());
+        }
+    };
+    if direction == Direction::Up {
+        prefetch(Some(stream.gpu().ordinal()));
+    }
+    // SAFETY: by the caller's promise.
+    unsafe { dma::direct(stream, shape, held) }?;
+    if direction == Direction::Down {
+        prefetch(None);
+    }
+    Ok(())
+}
