@@ -26,6 +26,7 @@ mod offload;
 pub use {bytemuck, cudarc};
 
 pub use error::{Error, ErrorKind, Result};
+pub use transfer::Source;
 #[allow(unused_imports)]
 pub use {
     backing::*, buffer::*, config::*, counters::*, driver::*, heap::*, offload::*, registry::*,

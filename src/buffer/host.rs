@@ -1,12 +1,12 @@
 //! `Pinned<T>` and `Managed<T>`: ownership and host access.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut, Range, RangeBounds};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, OnceLock};
-use std::fmt;
 
 use bytemuck::Pod;
 
@@ -91,7 +91,11 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
     /// # Safety
     /// `value` is an initialised `T` of `size` bytes in `allocation`.
     #[inline]
-    pub(super) unsafe fn from_parts(value: NonNull<T>, size: usize, allocation: Allocation) -> Self {
+    pub(super) unsafe fn from_parts(
+        value: NonNull<T>,
+        size: usize,
+        allocation: Allocation,
+    ) -> Self {
         Self::assemble(value, size, Owner::Whole(allocation), Uses::default())
     }
 

@@ -36,7 +36,10 @@ impl<'a> Placement<'a> {
     /// At a multiple of `align` bytes, which must be a power of two.
     pub fn aligned(align: usize) -> Self {
         let align = Some(align);
-        Self { align, ..Self::default() }
+        Self {
+            align,
+            ..Self::default()
+        }
     }
 
     /// The same, but in `pool`, whose kind must be the box's.
@@ -269,7 +272,9 @@ impl<T: Clone, M: HostMemory> From<&[T]> for HostBox<[T], M> {
 impl<T, M: HostMemory> From<Vec<T>> for HostBox<[T], M> {
     fn from(elements: Vec<T>) -> Self {
         let mut elements = elements.into_iter();
-        Self::from_fn(elements.len(), |_| elements.next().expect("a `Vec` knows its length"))
+        Self::from_fn(elements.len(), |_| {
+            elements.next().expect("a `Vec` knows its length")
+        })
     }
 }
 

@@ -71,7 +71,7 @@ fn nominal_stream(region: Region<'_>) -> &Arc<CudaStream> {
         Some(home) => home.cudarc(),
         None => {
             let block = crate::lookup(region.address as *const u8);
-            let ordinal = block.and_then(|block| block.device()).unwrap_or(0);
+            let ordinal = block.and_then(|block| block.ordinal()).unwrap_or(0);
             Gpu::open(ordinal).unwrap_or_else(|error| panic!("{error}"))
         }
     }

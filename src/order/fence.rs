@@ -3,14 +3,14 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUresult};
 
 use super::gpu::out_of_reach;
 use super::stream::StreamId;
 use super::{Gpu, Stream};
-use crate::driver::{self, RelaxedCapture};
 use crate::Result;
+use crate::driver::{self, RelaxedCapture};
 
 /// Passes when some work has ended. Cloning and dropping make no driver call.
 #[derive(Clone)]

@@ -13,7 +13,9 @@ use crate::driver::{self, RelaxedCapture};
 use crate::{Error, ErrorKind, Result};
 
 /// Results after which the context never runs work again.
-const FATAL: [u32; 13] = [4, 226, 700, 702, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+const FATAL: [u32; 13] = [
+    4, 226, 700, 702, 714, 715, 716, 717, 718, 719, 721, 810, 911,
+];
 
 /// A context. It is kept until the process ends, because its last release would destroy memory.
 pub(crate) struct Gpu {

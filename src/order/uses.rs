@@ -174,7 +174,9 @@ impl Uses {
     /// The uses of a part of the memory that gets an owner of its own.
     pub(crate) fn of_part(&self, bytes: Range<u64>) -> Self {
         let all = lock(&self.list);
-        let overlapping = all.iter().filter(|old| old.conflicts(&bytes, Access::Write));
+        let overlapping = all
+            .iter()
+            .filter(|old| old.conflicts(&bytes, Access::Write));
         let part = Self::default();
         part.edit(|list| list.extend(overlapping.cloned()));
         part

@@ -30,7 +30,11 @@ impl Entry {
         while let Some(work) = self.work.last_mut() {
             let ended = match (work.pin_down(), &*work) {
                 (Ok(()), Work::Fenced(fence)) => {
-                    let ended = if wait { fence.wait().map(|()| true) } else { fence.poll() };
+                    let ended = if wait {
+                        fence.wait().map(|()| true)
+                    } else {
+                        fence.poll()
+                    };
                     // Host work has let go of its memory however it ended.
                     self.failed |= ended.is_err() && fence.is_event() && !fence.has_passed();
                     ended != Ok(false)

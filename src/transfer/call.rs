@@ -77,7 +77,9 @@ impl<'q> Call<'q> {
                         && let Some(line) = self.line_of(owner)
                     {
                         let gpu = Gpu::of(owner.context());
-                        let tail = gpu.bind().and_then(|_bound| Fence::record(gpu, line, None))?;
+                        let tail = gpu
+                            .bind()
+                            .and_then(|_bound| Fence::record(gpu, line, None))?;
                         stream.wait_for(&tail)?;
                     }
                 }
@@ -109,7 +111,9 @@ impl<'q> Call<'q> {
         fence: &Fence,
     ) -> Result<()> {
         let same_context = owner.context().cu_ctx() == self.stream().gpu().raw();
-        let _bound = (!same_context).then(|| Gpu::of(owner.context()).bind()).transpose()?;
+        let _bound = (!same_context)
+            .then(|| Gpu::of(owner.context()).bind())
+            .transpose()?;
         // The slice is freed on its owner, which must not get there first. A write event sees to
         // that, as long as the owner itself keeps tracking on. The next reader replaces a read event.
         let is_created = owner.cu_stream() as usize > Stream::PER_THREAD as usize;
@@ -122,7 +126,9 @@ impl<'q> Call<'q> {
         let Some(event) = event.map(CudaEvent::cu_event) else {
             return Ok(());
         };
-        let stream = line.filter(|_| !same_context).unwrap_or(self.stream().raw());
+        let stream = line
+            .filter(|_| !same_context)
+            .unwrap_or(self.stream().raw());
         if access == Access::Read {
             let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
             // The one read event must go on standing for the earlier readers too.

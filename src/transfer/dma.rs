@@ -4,8 +4,8 @@ use std::alloc::Layout;
 use std::ffi::c_void;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUresult};
 
 use super::shape::{Direction, Rows, Run, Shape};
 use crate::backing::{self, Located};
@@ -75,8 +75,13 @@ pub(super) unsafe fn direct(stream: &Stream, shape: &Shape, held: &mut Held) -> 
 /// # Safety
 /// As for [`direct`].
 unsafe fn copy_runs(stream: &Stream, runs: &[Run], held: &mut Held) -> Result<()> {
-    if runs.len() > FEW_RUNS && runs.iter().map(|run| run.len).sum::<usize>() < runs.len() * LONG_RUN {
-        let blocks = runs.iter().map(|run| run.len.div_ceil(BLOCK_BYTES)).sum::<usize>();
+    if runs.len() > FEW_RUNS
+        && runs.iter().map(|run| run.len).sum::<usize>() < runs.len() * LONG_RUN
+    {
+        let blocks = runs
+            .iter()
+            .map(|run| run.len.div_ceil(BLOCK_BYTES))
+            .sum::<usize>();
         if let Ok(grid) = i32::try_from(blocks)
             && let Some((table, mut table_on_gpu)) = held.pin(blocks * size_of::<Run>())
         {
@@ -174,9 +179,21 @@ pub(super) unsafe fn pageable(stream: &Stream, shape: &Shape, direction: Directi
 
 /// # Safety
 /// The memory stays valid until the stream has passed this point.
-pub(super) unsafe fn between_gpus(stream: &Stream, shape: &Shape, src: &Gpu, dst: &Gpu) -> Result<()> {
+pub(super) unsafe fn between_gpus(
+    stream: &Stream,
+    shape: &Shape,
+    src: &Gpu,
+    dst: &Gpu,
+) -> Result<()> {
     // SAFETY: by the caller's promise.
     for_each_run(shape, |run| unsafe {
-        sys::cuMemcpyPeerAsync(run.dst, dst.raw(), run.src, src.raw(), run.len, stream.raw())
+        sys::cuMemcpyPeerAsync(
+            run.dst,
+            dst.raw(),
+            run.src,
+            src.raw(),
+            run.len,
+            stream.raw(),
+        )
     })
 }

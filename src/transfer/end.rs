@@ -1,6 +1,6 @@
 //! What can be an end of a copy.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use allocator_api2::alloc::Allocator;
@@ -10,6 +10,7 @@ use cudarc::driver::{
     HostSlice, PinnedHostSlice, SyncOnDrop,
 };
 
+use crate::backing::PinnedInPlace;
 use crate::buffer::{
     Contents, Device, DeviceView, DeviceViewMut, HasRegion, HostBox, HostMemory, Region, View,
     ViewMut,
@@ -99,7 +100,12 @@ impl<'a> End<'a> {
             SyncOnDrop::Sync(_) => None,
         };
         let keeper = Keeper::Cudarc { owner, event };
-        Self { address, size, access, keeper }
+        Self {
+            address,
+            size,
+            access,
+            keeper,
+        }
     }
 
     fn pinned_by_cudarc<T>((elements, guard): (*const [T], SyncOnDrop), access: Access) -> Self {
@@ -120,7 +126,9 @@ impl<'a> End<'a> {
         match &self.keeper {
             Keeper::Nobody | Keeper::Stream => None,
             Keeper::Box(_, gpu) => *gpu,
-            Keeper::Cudarc { owner, .. } if owner.context().cu_ctx() == likely.raw() => Some(likely),
+            Keeper::Cudarc { owner, .. } if owner.context().cu_ctx() == likely.raw() => {
+                Some(likely)
+            }
             Keeper::Cudarc { owner, .. } => Some(Gpu::of(owner.context())),
         }
     }
@@ -168,10 +176,11 @@ ends! {
         impl[T: Pod] Vec<T> => T;
         impl[T: Pod] Box<[T]> => T;
         impl[T: Pod, A: Allocator] allocator_api2::vec::Vec<T, A> => T;
+        impl[T: Pod, B: DerefMut<Target = [T]> + Send] PinnedInPlace<B> => T;
         impl[] memmap2::MmapMut => u8;
     ]
     (|this| this.len())
-    (|this, _| End::host(&this[..], Access::Read))
+    (|this, _| End::host(&raw const this[..], Access::Read))
     (|this, _| End::host(&raw mut this[..], Access::Write))
 }
 
@@ -180,10 +189,11 @@ ends! {
         impl[T: Pod] Arc<[T]> => T;
         impl[T: Pod] Arc<Vec<T>> => T;
         impl[T: Pod] std::borrow::Cow<'_, [T]> => T;
+        impl[T: Pod, B: Deref<Target = [T]> + Send] PinnedInPlace<B, false> => T;
         impl[] memmap2::Mmap => u8;
     ]
     (|this| this.len())
-    (|this, _| End::host(&this[..], Access::Read))
+    (|this, _| End::host(&raw const this[..], Access::Read))
 }
 
 ends! {
@@ -285,5 +295,7 @@ impl<T: Pod + Sync> Owned for &'static [T] {}
 impl<T: Pod + Send, A: Allocator + Send + 'static> Owned for allocator_api2::vec::Vec<T, A> {}
 impl<T: ?Sized + Contents + Send + 'static, M: HostMemory> Owned for HostBox<T, M> {}
 impl<T: Pod> Owned for PinnedHostSlice<T> {}
+impl<T: Pod + Send + Sync, B: DerefMut<Target = [T]> + Send> Owned for PinnedInPlace<B> {}
+impl<T: Pod + Send + Sync, B: Deref<Target = [T]> + Send> Owned for PinnedInPlace<B, false> {}
 impl Owned for memmap2::Mmap {}
 impl Owned for memmap2::MmapMut {}

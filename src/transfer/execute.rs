@@ -88,7 +88,13 @@ impl Call<'_> {
 
     /// # Safety
     /// The leg's memory stays valid, and `held` alive, until the stream has passed this point.
-    unsafe fn run_leg(&self, leg: &mut Leg, span: Span, timing: Timing, held: &mut Held) -> Result<()> {
+    unsafe fn run_leg(
+        &self,
+        leg: &mut Leg,
+        span: Span,
+        timing: Timing,
+        held: &mut Held,
+    ) -> Result<()> {
         let stream = self.stream();
         let tape = || Tape::new(leg.shape.clone());
         // SAFETY: every arm only passes the caller's promise on.
@@ -99,7 +105,9 @@ impl Call<'_> {
                 (Span::Device { src, dst }, Path::BetweenGpus) => {
                     dma::between_gpus(stream, &leg.shape, src, dst)?;
                 }
-                (Span::Link(direction), Path::Small) => dma::pageable(stream, &leg.shape, direction)?,
+                (Span::Link(direction), Path::Small) => {
+                    dma::pageable(stream, &leg.shape, direction)?
+                }
                 (Span::Link(direction), Path::Pageable) => {
                     let queued = timing == Timing::Queued
                         && staging::queue(self.queue(), tape(), direction, held)?;
@@ -121,7 +129,11 @@ impl Call<'_> {
 ///
 /// # Safety
 /// The tape's memory stays valid until the stream has passed this point.
-pub(super) unsafe fn stage_and_wait(stream: &Stream, tape: &Tape, direction: Direction) -> Result<Path> {
+pub(super) unsafe fn stage_and_wait(
+    stream: &Stream,
+    tape: &Tape,
+    direction: Direction,
+) -> Result<Path> {
     // SAFETY: by the caller's promise.
     if unsafe { staging::run(stream, tape, Flow::Memory(direction), &mut |_| ()) }? {
         return Ok(Path::Pageable);
@@ -134,7 +146,12 @@ pub(super) unsafe fn stage_and_wait(stream: &Stream, tape: &Tape, direction: Dir
 ///
 /// # Safety
 /// As for [`dma::direct`].
-unsafe fn copy_managed(stream: &Stream, shape: &Shape, direction: Direction, held: &mut Held) -> Result<()> {
+unsafe fn copy_managed(
+    stream: &Stream,
+    shape: &Shape,
+    direction: Direction,
+    held: &mut Held,
+) -> Result<()> {
     let prefetch = |to| {
         let Shape::Runs(runs) = shape else { return };
         for run in runs.iter().filter(|run| run.len >= PREFETCH_THRESHOLD) {

@@ -70,7 +70,10 @@ impl Path {
 
     /// The path of a copy whose parts took `self` and `other`.
     pub(super) fn joined(self, other: Self) -> Self {
-        match (self.route() == Route::Direct, other.route() == Route::Direct) {
+        match (
+            self.route() == Route::Direct,
+            other.route() == Route::Direct,
+        ) {
             _ if self == Self::Empty => other,
             (true, false) | (false, true) => Self::PartlyPinned,
             _ => self,

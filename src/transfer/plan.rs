@@ -25,7 +25,10 @@ pub(super) struct Leg {
 pub(super) enum Span {
     Host,
     Link(Direction),
-    Device { src: &'static Gpu, dst: &'static Gpu },
+    Device {
+        src: &'static Gpu,
+        dst: &'static Gpu,
+    },
 }
 
 pub(super) struct Plan {
@@ -117,7 +120,12 @@ struct Survey {
 }
 
 impl Survey {
-    fn split(&mut self, shape: Shape, direction: Direction, parts: &mut SmallVec<[(Ends, Shape); 1]>) {
+    fn split(
+        &mut self,
+        shape: Shape,
+        direction: Direction,
+        parts: &mut SmallVec<[(Ends, Shape); 1]>,
+    ) {
         let runs = match shape {
             Shape::Runs(runs) => runs,
             Shape::Rows(rows) => return parts.push(self.classify_rows(rows, direction)),
@@ -127,7 +135,9 @@ impl Survey {
                 let host = run.host(direction);
                 let stretch = self.stretch_at(host, run.len);
                 let len = run.len.min((stretch.addresses.end - host) as usize);
-                let head = run.part(0, len).with_host(direction, stretch.translate(host));
+                let head = run
+                    .part(0, len)
+                    .with_host(direction, stretch.translate(host));
                 let ends = Ends::HostAndDevice(stretch.kind);
                 match parts.iter_mut().find(|part| part.0 == ends) {
                     Some((_, Shape::Runs(runs))) => runs.push(head),
@@ -159,7 +169,11 @@ impl Survey {
             return last.clone();
         }
         let (kind, end, dma) = match backing::locate(address as usize) {
-            Located::Pinned { end, dma, lease: None } => (HostKind::Pinned, end, dma),
+            Located::Pinned {
+                end,
+                dma,
+                lease: None,
+            } => (HostKind::Pinned, end, dma),
             Located::Pinned { end, dma, lease } => {
                 self.leases.extend(lease);
                 (HostKind::TwinMapped, end, dma)
@@ -170,7 +184,13 @@ impl Survey {
             }
         };
         let addresses = address..end as u64;
-        self.last.insert(Stretch { kind, addresses, dma }).clone()
+        self.last
+            .insert(Stretch {
+                kind,
+                addresses,
+                dma,
+            })
+            .clone()
     }
 
     /// Finds memory that other code pinned. No answer outlives the copy, since we would not see
@@ -193,7 +213,14 @@ impl Survey {
                     _ => HostKind::PinnedElsewhere,
                 };
                 let dma = found.device_address;
-                return self.last.insert(Stretch { kind, addresses, dma }).clone();
+                return self
+                    .last
+                    .insert(Stretch {
+                        kind,
+                        addresses,
+                        dma,
+                    })
+                    .clone();
             } else if pageable.contains(&addresses.start) {
                 pageable.end = addresses.start;
             }

@@ -40,7 +40,15 @@ pub(super) struct Snapshot {
 
 /// Queues a snapshot of the plan's source, if the plan is such a download and there is room.
 pub(super) fn take(call: &Call, plan: &Plan) -> Result<Option<Snapshot>> {
-    let (Span::Link(Direction::Down), [Leg { path: Path::Pageable, shape }]) = (plan.span, &plan.legs[..])
+    let (
+        Span::Link(Direction::Down),
+        [
+            Leg {
+                path: Path::Pageable,
+                shape,
+            },
+        ],
+    ) = (plan.span, &plan.legs[..])
     else {
         return Ok(None);
     };
@@ -63,11 +71,17 @@ pub(super) fn take(call: &Call, plan: &Plan) -> Result<Option<Snapshot>> {
     let within_gpu = Shape::single(run.src, memory.bytes().start, run.len);
     // SAFETY: the source is the call's, and the copy is recorded in both ends or waited for.
     let queued = unsafe { dma::direct(stream, &within_gpu, &mut Held::default()) };
-    let taken = (queued.and_then(|()| stream.fence())).inspect_err(|_| drop(stream.synchronize()))?;
+    let taken =
+        (queued.and_then(|()| stream.fence())).inspect_err(|_| drop(stream.synchronize()))?;
     let uses = memory.region::<u8>(0, run.len).uses;
     uses.add(memory.bytes(), Access::Write, Work::Fenced(taken.clone()));
     let destination = run.dst;
-    Ok(Some(Snapshot { memory, taken, destination, _claim }))
+    Ok(Some(Snapshot {
+        memory,
+        taken,
+        destination,
+        _claim,
+    }))
 }
 
 impl Snapshot {

@@ -159,7 +159,11 @@ impl<'scope> TransferScope<'scope, '_> {
     /// Starts a copy to borrowed memory, which the handle gives back once it is filled. The source
     /// is borrowed only for the call.
     #[track_caller]
-    pub fn download<S, D>(&'scope self, src: &S, dst: &'scope mut D) -> Result<Transfer<&'scope mut D>>
+    pub fn download<S, D>(
+        &'scope self,
+        src: &S,
+        dst: &'scope mut D,
+    ) -> Result<Transfer<&'scope mut D>>
     where
         S: ?Sized + Tracked,
         D: ?Sized + Destination<Elem = S::Elem>,
@@ -171,7 +175,11 @@ impl<'scope> TransferScope<'scope, '_> {
 
     /// Starts a copy between any two ends, both borrowed for the scope.
     #[track_caller]
-    pub fn copy<S, D>(&'scope self, src: &'scope S, dst: &'scope mut D) -> Result<Transfer<&'scope mut D>>
+    pub fn copy<S, D>(
+        &'scope self,
+        src: &'scope S,
+        dst: &'scope mut D,
+    ) -> Result<Transfer<&'scope mut D>>
     where
         S: ?Sized + Source,
         D: ?Sized + Destination<Elem = S::Elem>,

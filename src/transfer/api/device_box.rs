@@ -16,7 +16,10 @@ impl<T: ?Sized + Contents> Device<T> {
     fn copy_of<S: ?Sized + Source<Elem = T::Elem>>(queue: &Queue, src: &S) -> Result<Self> {
         let (call, len) = (Call::begin(queue)?, src.element_count());
         let mut this = Self::from_memory(DeviceMemory::new::<T::Elem>(call.stream(), len)?, len);
-        call.copy_whole(&src.as_end(queue.stream()), &this.as_end_mut(queue.stream()))?;
+        call.copy_whole(
+            &src.as_end(queue.stream()),
+            &this.as_end_mut(queue.stream()),
+        )?;
         Ok(this)
     }
 }
@@ -58,6 +61,9 @@ impl<T: Pod> Device<[T]> {
     /// `T`.
     pub fn unwritten(queue: &Queue, len: usize) -> Result<Self> {
         let call = Call::begin(queue)?;
-        Ok(Self::from_memory(DeviceMemory::new::<T>(call.stream(), len)?, len))
+        Ok(Self::from_memory(
+            DeviceMemory::new::<T>(call.stream(), len)?,
+            len,
+        ))
     }
 }

@@ -29,7 +29,11 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn load_file<'a>(&'a self, file: &'a File) -> FileLoad<'a> {
-        FileLoad { queue: self, file, ranges: Vec::new() }
+        FileLoad {
+            queue: self,
+            file,
+            ranges: Vec::new(),
+        }
     }
 }
 
@@ -45,7 +49,8 @@ impl<'a> FileLoad<'a> {
     /// Adds the bytes at `offset` that fill `dst`, which must be device memory.
     pub fn range<D: ?Sized + Destination>(&mut self, offset: u64, dst: &'a mut D) -> &mut Self {
         let stream = self.queue.stream();
-        self.ranges.push((offset, Box::new(move || dst.as_end_mut(stream))));
+        self.ranges
+            .push((offset, Box::new(move || dst.as_end_mut(stream))));
         self
     }
 
@@ -72,7 +77,11 @@ impl<'a> FileLoad<'a> {
             };
             require_own(gpu, holder)?;
             // A device's length is not in its metadata; there, the read itself finds the end.
-            let available = if metadata.is_file() { metadata.len() } else { i64::MAX as u64 };
+            let available = if metadata.is_file() {
+                metadata.len()
+            } else {
+                i64::MAX as u64
+            };
             if offset.saturating_add(end.size as u64) > available {
                 return Err(Error::new(
                     ErrorKind::Io(io::ErrorKind::UnexpectedEof),
@@ -83,7 +92,11 @@ impl<'a> FileLoad<'a> {
                     ),
                 ));
             }
-            runs.push(Run { src: *offset, dst: end.address, len: end.size });
+            runs.push(Run {
+                src: *offset,
+                dst: end.address,
+                len: end.size,
+            });
         }
         // In file order, so that the kernel's read-ahead works.
         runs.sort_unstable_by_key(|run| run.src);
@@ -100,9 +113,19 @@ impl<'a> FileLoad<'a> {
                 load_unstaged(stream, &tape, self.file, &mut report)?;
             }
         }
-        let leg = Leg { path, shape: tape.shape().clone() };
+        let leg = Leg {
+            path,
+            shape: tape.shape().clone(),
+        };
         let (span, leases) = (Span::Link(Direction::Up), Vec::new());
-        observe::note(&call, &Plan { span, legs: [leg].into(), leases });
+        observe::note(
+            &call,
+            &Plan {
+                span,
+                legs: [leg].into(),
+                leases,
+            },
+        );
         Ok(())
     }
 }
@@ -122,7 +145,8 @@ unsafe fn load_unstaged(
         tape.for_each_run(start..end, |_, run| runs.push(run));
         for run in runs {
             let bytes = &mut buffer[..run.len];
-            file.read_exact_at(bytes, run.src).map_err(staging::unreadable)?;
+            file.read_exact_at(bytes, run.src)
+                .map_err(staging::unreadable)?;
             let shape = Shape::single(bytes.as_ptr() as u64, run.dst, run.len);
             // SAFETY: by the caller's promise, and the wait outlasts the copy.
             unsafe { dma::pageable(stream, &shape, Direction::Up) }.and(stream.synchronize())?;

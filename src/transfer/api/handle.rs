@@ -38,7 +38,12 @@ impl<B> Transfer<B> {
 
     fn new(buffer: B, fence: Fence, abandon: fn(B, &Fence)) -> Self {
         let buffer = Some(buffer);
-        Self { fence, buffer, abandon, waker: None }
+        Self {
+            fence,
+            buffer,
+            abandon,
+            waker: None,
+        }
     }
 
     /// Whether the copy has ended, well or not, so that [`wait`](Self::wait) would not block.
@@ -53,7 +58,10 @@ impl<B> Transfer<B> {
     }
 
     fn finish(&mut self, outcome: Result<()>) -> Result<B, Failed<B>> {
-        let buffer = self.buffer.take().expect("a `Transfer` was polled after it had ended");
+        let buffer = self
+            .buffer
+            .take()
+            .expect("a `Transfer` was polled after it had ended");
         match outcome {
             Ok(()) => Ok(buffer),
             Err(error) => Err(Failed { error, buffer }),

@@ -36,7 +36,11 @@ pub struct Rect {
 impl Rect {
     /// The block at `rows` and `columns` of a matrix whose rows are `pitch` apart.
     pub fn new(rows: Range<usize>, columns: Range<usize>, pitch: usize) -> Self {
-        Self { rows, columns, pitch }
+        Self {
+            rows,
+            columns,
+            pitch,
+        }
     }
 
     /// The whole of a matrix with no gaps between its rows.
@@ -46,10 +50,16 @@ impl Rect {
 
     /// The offset of the first element, if the block lies within `len` elements.
     pub(crate) fn offset_within(&self, len: usize, side: &str) -> Result<usize> {
-        let Self { rows, columns, pitch } = self;
+        let Self {
+            rows,
+            columns,
+            pitch,
+        } = self;
         let end = match rows.is_empty() || columns.is_empty() {
             true => Some(0),
-            false => ((rows.end - 1).checked_mul(*pitch)).and_then(|row| row.checked_add(columns.end)),
+            false => {
+                ((rows.end - 1).checked_mul(*pitch)).and_then(|row| row.checked_add(columns.end))
+            }
         };
         let is_ordered = rows.start <= rows.end && columns.start <= columns.end;
         match end {
@@ -87,7 +97,13 @@ impl Queue {
         let runs = disjoint::<S::Elem>(runs.collect::<Result<_>>()?)?;
         let call = Call::begin(self)?;
         // SAFETY: `place` has checked every run.
-        unsafe { call.copy_runs(&src.as_end(self.stream()), &dst.as_end_mut(self.stream()), runs) }
+        unsafe {
+            call.copy_runs(
+                &src.as_end(self.stream()),
+                &dst.as_end_mut(self.stream()),
+                runs,
+            )
+        }
     }
 
     /// Copies many host slices, each to its offset in `dst`, in one go. They must not overlap there.
@@ -101,17 +117,26 @@ impl Queue {
         D: ?Sized + Destination,
     {
         let len = dst.element_count();
-        let runs = pieces.into_iter().enumerate().map(|(index, (piece, offset))| {
-            Ok(Run {
-                src: piece.as_ptr() as u64,
-                dst: place::<D::Elem>(index, offset, piece.len(), len, "destination")?,
-                len: size_of_val(piece),
-            })
-        });
+        let runs = pieces
+            .into_iter()
+            .enumerate()
+            .map(|(index, (piece, offset))| {
+                Ok(Run {
+                    src: piece.as_ptr() as u64,
+                    dst: place::<D::Elem>(index, offset, piece.len(), len, "destination")?,
+                    len: size_of_val(piece),
+                })
+            });
         let runs = disjoint::<D::Elem>(runs.collect::<Result<_>>()?)?;
         let call = Call::begin(self)?;
         // SAFETY: the sources are borrowed for `'a`, and `place` has checked the rest.
-        unsafe { call.copy_runs(&End::anywhere(Access::Read), &dst.as_end_mut(self.stream()), runs) }
+        unsafe {
+            call.copy_runs(
+                &End::anywhere(Access::Read),
+                &dst.as_end_mut(self.stream()),
+                runs,
+            )
+        }
     }
 
     /// Fills many host slices, each from its offset in `src`, in one go.
@@ -125,17 +150,26 @@ impl Queue {
         S: ?Sized + Source,
     {
         let len = src.element_count();
-        let runs = pieces.into_iter().enumerate().map(|(index, (offset, piece))| {
-            Ok(Run {
-                src: place::<S::Elem>(index, offset, piece.len(), len, "source")?,
-                len: size_of_val(piece),
-                dst: piece.as_mut_ptr() as u64,
-            })
-        });
+        let runs = pieces
+            .into_iter()
+            .enumerate()
+            .map(|(index, (offset, piece))| {
+                Ok(Run {
+                    src: place::<S::Elem>(index, offset, piece.len(), len, "source")?,
+                    len: size_of_val(piece),
+                    dst: piece.as_mut_ptr() as u64,
+                })
+            });
         let runs = runs.collect::<Result<_>>()?;
         let call = Call::begin(self)?;
         // SAFETY: the destinations are borrowed exclusively for `'a`, and `place` has checked the rest.
-        unsafe { call.copy_runs(&src.as_end(self.stream()), &End::anywhere(Access::Write), runs) }
+        unsafe {
+            call.copy_runs(
+                &src.as_end(self.stream()),
+                &End::anywhere(Access::Write),
+                runs,
+            )
+        }
     }
 
     /// Copies a block of one matrix to a block of the same shape in another.
@@ -155,7 +189,8 @@ impl Queue {
         S: ?Sized + Source,
         D: ?Sized + Destination<Elem = S::Elem>,
     {
-        let mut rows = rows_between::<S::Elem>((&from, src.element_count()), (&to, dst.element_count()))?;
+        let mut rows =
+            rows_between::<S::Elem>((&from, src.element_count()), (&to, dst.element_count()))?;
         let call = Call::begin(self)?;
         let (src, dst) = (src.as_end(self.stream()), dst.as_end_mut(self.stream()));
         rows.first.src += src.address;
@@ -168,7 +203,10 @@ impl Queue {
 impl End<'_> {
     /// Stands for many borrowed host slices, whose offsets from it are their addresses.
     fn anywhere(access: Access) -> Self {
-        End::host(std::ptr::slice_from_raw_parts::<u8>(std::ptr::null(), 0), access)
+        End::host(
+            std::ptr::slice_from_raw_parts::<u8>(std::ptr::null(), 0),
+            access,
+        )
     }
 }
 

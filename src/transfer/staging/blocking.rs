@@ -60,7 +60,9 @@ impl Grid {
     }
 
     fn offset(&self, piece: usize) -> usize {
-        self.bytes.end.min(self.bytes.start + piece * self.piece_size)
+        self.bytes
+            .end
+            .min(self.bytes.start + piece * self.piece_size)
     }
 
     fn place(&self, piece: usize) -> usize {
@@ -96,7 +98,9 @@ unsafe fn take_turn(
         first_place: lane.cursor.div_ceil(piece_size),
     };
     // For each place in use, one more than the last piece that the CPU has finished there.
-    let marks: Vec<_> = (0..grid.places.min(grid.count())).map(|_| AtomicUsize::new(0)).collect();
+    let marks: Vec<_> = (0..grid.places.min(grid.count()))
+        .map(|_| AtomicUsize::new(0))
+        .collect();
     let read_error = OnceLock::new();
     let lane_start = lane.addresses(0).0;
     let work = |piece: usize| {
@@ -224,7 +228,10 @@ impl Pipeline<'_> {
             Direction::Down => (self.placed(), sent.min((self.end - sent) / 4).max(smallest)),
         };
         let to_lane_end = grid.places - grid.place(sent);
-        let most = wanted.min(grid.places.div_ceil(6)).min(to_lane_end).min(self.end - sent);
+        let most = wanted
+            .min(grid.places.div_ceil(6))
+            .min(to_lane_end)
+            .min(self.end - sent);
         let count = most.min(ready - sent);
         let worth_sending = count >= smallest.min(most) || self.in_flight.is_empty();
         match worth_sending && self.in_flight.len() < DEPTH {
@@ -237,7 +244,9 @@ impl Pipeline<'_> {
     /// As for [`run`], and the places of `pieces` are free for a DMA.
     unsafe fn send(&mut self, pieces: Range<usize>) -> Result<()> {
         let grid = self.grid;
-        let (_, slot) = self.lane.addresses(grid.place(pieces.start) * grid.piece_size);
+        let (_, slot) = self
+            .lane
+            .addresses(grid.place(pieces.start) * grid.piece_size);
         let bytes = grid.offset(pieces.start)..grid.offset(pieces.end);
         self.sent = pieces.end;
         for shape in self.tape.through_slot(bytes, slot, self.direction) {

@@ -119,7 +119,9 @@ impl Drop for Posted<'_> {
 pub(super) fn post<R>(work: Work, body: impl FnOnce(&Posted) -> R) -> R {
     start();
     let unshared = Bench::new();
-    let free = BENCHES.iter().find(|bench| !bench.occupied.swap(true, Acquire));
+    let free = BENCHES
+        .iter()
+        .find(|bench| !bench.occupied.swap(true, Acquire));
     let bench = free.unwrap_or(&unshared);
     let first = bench.open.load(Relaxed);
     let job = Job { work, first };
@@ -139,11 +141,13 @@ pub(super) fn for_each(count: usize, work: Work) {
 pub(super) fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let cores = config::machine::cpus();
         let count = config::settings().copy_threads();
         for _ in 0..count.unwrap_or(MOST_HELPERS.min(cores - 1)) {
             // Without a helper, the owners do its share.
-            let _ = thread::Builder::new().name("cuheap-copy".into()).spawn(help);
+            let _ = thread::Builder::new()
+                .name("cuheap-copy".into())
+                .spawn(help);
         }
     });
 }

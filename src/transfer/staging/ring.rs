@@ -43,12 +43,20 @@ impl Lane {
     fn pin() -> Option<Self> {
         let wanted = config::settings().buffer_size().unwrap_or(DEFAULT_CHUNK);
         let units = wanted.div_ceil(CHUNK_UNIT).clamp(1, 4096);
-        let mut sizes = std::iter::successors(Some(units), |&units| (units > 1).then(|| units.div_ceil(4)));
+        let mut sizes =
+            std::iter::successors(Some(units), |&units| (units > 1).then(|| units.div_ceil(4)));
         sizes.find_map(|units| {
             let size = SLOTS * units * CHUNK_UNIT;
             let (memory, dma) = dma::pin(size)?;
             let backlog = VecDeque::new();
-            Some(Self { memory, dma, size, cursor: 0, backlog, user: None })
+            Some(Self {
+                memory,
+                dma,
+                size,
+                cursor: 0,
+                backlog,
+                user: None,
+            })
         })
     }
 
@@ -60,7 +68,11 @@ impl Lane {
 
     /// Forgets the copies that have ended, and tells whether all have.
     fn is_free(&mut self) -> bool {
-        if self.backlog.back().is_some_and(|last| last.poll() != Ok(false)) {
+        if self
+            .backlog
+            .back()
+            .is_some_and(|last| last.poll() != Ok(false))
+        {
             self.backlog.clear();
         }
         self.backlog.is_empty()
@@ -112,11 +124,17 @@ pub(super) struct Taken {
 
 impl Taken {
     pub(super) fn lane(&mut self) -> &mut Lane {
-        self.lane.as_mut().expect("an empty one is never handed out")
+        self.lane
+            .as_mut()
+            .expect("an empty one is never handed out")
     }
 
     /// Counts `found` as taken, and pins it if it is only room for a lane.
-    fn new(mut ring: std::sync::MutexGuard<Ring>, found: Option<Lane>, to_stream: bool) -> Option<Self> {
+    fn new(
+        mut ring: std::sync::MutexGuard<Ring>,
+        found: Option<Lane>,
+        to_stream: bool,
+    ) -> Option<Self> {
         static CACHE: Once = Once::new();
 
         ring.taken += 1;
@@ -124,7 +142,10 @@ impl Taken {
         let may_pin = ring.refused_at.is_none_or(|at| at.elapsed() > RETRY_AFTER);
         drop(ring);
         HELD_HERE.set(HELD_HERE.get() + 1);
-        let mut taken = Self { lane: found, to_stream };
+        let mut taken = Self {
+            lane: found,
+            to_stream,
+        };
         if taken.lane.is_none() && may_pin {
             CACHE.call_once(|| watcher::add_cache(release_free_lanes));
             taken.lane = Lane::pin();
@@ -184,15 +205,19 @@ pub(super) fn take_to_stream(stream: &Arc<Stream>) -> Option<Taken> {
     let is_per_thread = stream.raw() == Stream::PER_THREAD;
     let user = (Arc::as_ptr(stream) as usize, thread::current().id());
     let is_own = |lane: &Lane| {
-        let same = |last: (usize, ThreadId)| last.0 == user.0 && (!is_per_thread || last.1 == user.1);
+        let same =
+            |last: (usize, ThreadId)| last.0 == user.0 && (!is_per_thread || last.1 == user.1);
         !lane.backlog.is_empty() && lane.user.is_some_and(same)
     };
     let mut ring = lock(&RING);
     let found = match ring.resting.iter().position(is_own) {
         Some(index) => Some(ring.resting.remove(index)),
         None => {
-            let busy = (ring.resting.iter_mut().map(Lane::is_free)).filter(|free| !free).count();
-            if busy + ring.taken_to_stream >= MOST_STREAMED_LANES || ring.serving != ring.next_turn {
+            let busy = (ring.resting.iter_mut().map(Lane::is_free))
+                .filter(|free| !free)
+                .count();
+            if busy + ring.taken_to_stream >= MOST_STREAMED_LANES || ring.serving != ring.next_turn
+            {
                 return None;
             }
             ring.find()?

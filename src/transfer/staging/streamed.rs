@@ -37,7 +37,10 @@ pub(in crate::transfer) unsafe fn queue(
     held: &mut Held,
 ) -> Result<bool> {
     let (stream, len) = (queue.line(), tape.len());
-    let copy = Chunks { tape: Arc::new(tape), direction };
+    let copy = Chunks {
+        tape: Arc::new(tape),
+        direction,
+    };
     if len < STAGING_THRESHOLD {
         let Some(slot) = held.pin(len) else {
             return Ok(false);
@@ -59,7 +62,8 @@ pub(in crate::transfer) unsafe fn queue(
     }
     // SAFETY: by the caller's promise, and the stream is behind the lane's earlier copies.
     let queued = unsafe { copy.queue_through(lane, queue, held) }.and_then(|()| stream.fence());
-    lane.backlog.push_back(queued.inspect_err(|_| drop(stream.synchronize()))?);
+    lane.backlog
+        .push_back(queued.inspect_err(|_| drop(stream.synchronize()))?);
     Ok(true)
 }
 
@@ -104,7 +108,10 @@ impl Chunks {
     unsafe fn queue_through(&self, lane: &Lane, queue: &Queue, held: &mut Held) -> Result<()> {
         let (stream, len) = (queue.line(), self.tape.len());
         let slot_size = lane.size / SLOTS;
-        let chunk_size = (len / 8).max(SMALLEST_CHUNK).next_multiple_of(4096).min(slot_size);
+        let chunk_size = (len / 8)
+            .max(SMALLEST_CHUNK)
+            .next_multiple_of(4096)
+            .min(slot_size);
         if len <= chunk_size {
             // SAFETY: by the caller's promise.
             return unsafe { self.queue_chunk(stream, 0..len, lane.addresses(0), held) };
@@ -114,11 +121,18 @@ impl Chunks {
             let start = stream.fence()?;
             sides.iter().try_for_each(|side| side.wait_for(&start))?;
             for (index, offset) in (0..len).step_by(chunk_size).enumerate() {
-                let (side, slot) = (&sides[index % SLOTS], lane.addresses(index % SLOTS * slot_size));
+                let (side, slot) = (
+                    &sides[index % SLOTS],
+                    lane.addresses(index % SLOTS * slot_size),
+                );
                 // SAFETY: by the caller's promise, and the slot's uses are in order on its stream.
-                unsafe { self.queue_chunk(side, offset..len.min(offset + chunk_size), slot, held) }?;
+                unsafe {
+                    self.queue_chunk(side, offset..len.min(offset + chunk_size), slot, held)
+                }?;
             }
-            sides.iter().try_for_each(|side| stream.wait_for(&side.fence()?))
+            sides
+                .iter()
+                .try_for_each(|side| stream.wait_for(&side.fence()?))
         };
         fork_and_join().inspect_err(|_| sides.iter().for_each(|side| drop(side.synchronize())))
     }
@@ -152,7 +166,13 @@ impl Chunks {
 
     /// # Safety
     /// As for [`queue_chunk`](Self::queue_chunk).
-    unsafe fn queue_dma(&self, stream: &Stream, bytes: Range<usize>, slot: u64, held: &mut Held) -> Result<()> {
+    unsafe fn queue_dma(
+        &self,
+        stream: &Stream,
+        bytes: Range<usize>,
+        slot: u64,
+        held: &mut Held,
+    ) -> Result<()> {
         let shapes = self.tape.through_slot(bytes, slot, self.direction);
         // SAFETY: by the caller's promise.
         (shapes.iter()).try_for_each(|shape| unsafe { dma::direct(stream, shape, held) })
