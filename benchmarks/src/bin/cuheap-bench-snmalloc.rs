@@ -1,0 +1,10 @@
+//! The worker on snmalloc.
+
+cuheap_support::init!();
+
+#[global_allocator]
+static HEAP: snmalloc_rs::SnMalloc = snmalloc_rs::SnMalloc;
+
+fn main() -> std::process::ExitCode {
+    cuheap_bench::work(cuheap_bench::Allocator::Snmalloc)
+}

@@ -1,0 +1,120 @@
+//! The command line of `cuheap-bench`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+use cuheap_support::on_simulator;
+
+use crate::groups::{Group, Task};
+use crate::harness::{Allocator, Filter, Job, Runner};
+
+/// Times cuheap beside its peers.
+///
+/// A ratio above 1 means that cuheap is ahead. The exit status is 1 if a worker failed, hung or got
+/// a wrong result; a missed target shows only in the table.
+#[derive(Parser)]
+#[command(name = "cuheap-bench")]
+struct Options {
+    /// The groups to run [default: all but soak]
+    groups: Vec<Group>,
+    /// Run only the rows whose names contain this text; repeat it to add more
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
+    /// Write each group's Markdown tables, and the sweep's chart, to this folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Allow the rows that allocate managed memory
+    #[arg(long)]
+    managed: bool,
+    /// How long the soak lasts
+    #[arg(long, default_value_t = 10.0)]
+    minutes: f64,
+}
+
+impl Options {
+    fn groups(&self) -> Vec<Group> {
+        if !self.groups.is_empty() {
+            return self.groups.clone();
+        }
+        let is_default = |group: &Group| match group {
+            Group::Soak => false,
+            Group::Managed => self.managed,
+            _ => true,
+        };
+        let all = Group::value_variants().iter().copied();
+        all.filter(is_default).collect()
+    }
+}
+
+/// Runs the command.
+pub fn main() -> Result<ExitCode> {
+    let options = Options::parse();
+    let groups = options.groups();
+    let needs_gpu = groups.iter().any(|group| group.needs_gpu());
+    ensure!(
+        options.managed || !groups.contains(&Group::Managed),
+        "the managed group allocates managed memory; pass --managed to allow that"
+    );
+    ensure!(
+        options.minutes > 0.0 && options.minutes <= 1e6,
+        "--minutes takes a number above 0, up to a million"
+    );
+    if let Some(out) = &options.out {
+        ensure!(
+            !(needs_gpu && on_simulator()),
+            "the simulator's times are not a GPU's, so --out takes only the allocator group here"
+        );
+        fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    }
+
+    let mut runner = Runner::new(Filter::new(&options.only), options.managed);
+    let gpu: Option<String> = needs_gpu
+        .then(|| runner.run(Job::new(Allocator::System, Task::NameGpu)).pop())
+        .flatten();
+    let cores = format!("{} cores", std::thread::available_parallelism()?);
+
+    let mut any_rows = false;
+    for group in groups {
+        let machine = match &gpu {
+            _ if !group.needs_gpu() => cores.clone(),
+            Some(_) if on_simulator() => {
+                "the SIMULATOR, with small sizes; no time is a GPU's".into()
+            }
+            Some(gpu) => format!("{gpu}, {cores}"),
+            None => {
+                println!("== {group}: skipped, as there is no GPU");
+                continue;
+            }
+        };
+        let start = Instant::now();
+        let report = group.run(&mut runner, options.minutes)?;
+        if report.tables.iter().all(|table| table.is_empty()) {
+            continue;
+        }
+        any_rows = true;
+        println!("== {group}: {machine} ({:.0?})", start.elapsed());
+        let tables = || report.tables.iter().filter(|table| !table.is_empty());
+        tables().for_each(|table| println!("{}", table.text()));
+        if let Some(out) = &options.out {
+            let markdown: String = tables().map(|table| table.markdown()).collect();
+            let page = format!("Measured by `cuheap-bench {group}` on {machine}.\n{markdown}");
+            fs::write(out.join(format!("{group}.md")), page)?;
+            if let Some(chart) = report.chart {
+                fs::write(out.join("bandwidth.svg"), chart)?;
+            }
+        }
+    }
+
+    for failure in runner.failures() {
+        println!("FAILED: {failure}");
+    }
+    if !runner.failures().is_empty() {
+        return Ok(ExitCode::FAILURE);
+    }
+    ensure!(any_rows, "no row's name contains any of {:?}", options.only);
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,130 @@
+//! The GPU as each side sees it, test data, and the checking of results.
+
+pub mod raw;
+mod rig;
+mod store;
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use cuheap::Queue;
+use cuheap::cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaView, DeviceSlice};
+use cuheap_support::random;
+use rayon::prelude::*;
+
+use crate::harness::{MIB, scaled};
+use raw::HostAlloc;
+pub use rig::{By, Form, Rig, Trip};
+pub use store::{Place, Store, system_bytes};
+
+pub struct Gpu {
+    /// The peer's stream. It is the default one, on which cudarc records no events and is quickest.
+    pub stream: Arc<CudaStream>,
+    /// `Queue::open`.
+    pub queue: Queue,
+    scratch: RefCell<HostAlloc>,
+}
+
+impl Gpu {
+    pub fn open() -> Result<Self> {
+        // First, because cudarc panics where there is no driver.
+        let queue = Queue::open(0)?;
+        let stream = CudaContext::new(0)?.default_stream();
+        let scratch = RefCell::new(HostAlloc::new(scaled(64 * MIB))?);
+        Ok(Self {
+            stream,
+            queue,
+            scratch,
+        })
+    }
+
+    /// Fills `slice` with random bytes, without cuheap.
+    pub fn randomize(&self, slice: &mut CudaSlice<u8>) -> Result<()> {
+        let (scratch, stream) = (&mut self.scratch.borrow_mut()[..], slice.stream().clone());
+        randomize(scratch);
+        for part in chunks(slice.len(), scratch.len()) {
+            stream.memcpy_htod(&scratch[..part.len()], &mut slice.slice_mut(part))?;
+        }
+        Ok(stream.synchronize()?)
+    }
+
+    /// Fails unless both hold the same bytes. It reads device memory without cuheap.
+    pub fn check<'a, 'b>(
+        &self,
+        got: impl Into<Bytes<'a>>,
+        expected: impl Into<Bytes<'b>>,
+    ) -> Result<()> {
+        let (got, expected) = (got.into(), expected.into());
+        ensure!(
+            got.len() == expected.len(),
+            "the result has the wrong length"
+        );
+        let mut scratch = self.scratch.borrow_mut();
+        let half = scratch.len() / 2;
+        let (left, right) = scratch.split_at_mut(half);
+        for part in chunks(got.len(), half) {
+            let (got, expected) = (got.read(&part, left)?, expected.read(&part, right)?);
+            let same = got
+                .par_chunks(MIB)
+                .zip(expected.par_chunks(MIB))
+                .all(|(a, b)| a == b);
+            ensure!(same, "WRONG RESULT within bytes {part:?}");
+        }
+        Ok(())
+    }
+}
+
+/// Memory as cudarc sees it.
+pub enum Bytes<'a> {
+    Host(&'a [u8]),
+    Device(CudaView<'a, u8>),
+}
+
+impl Bytes<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Host(bytes) => bytes.len(),
+            Self::Device(view) => view.len(),
+        }
+    }
+
+    fn read<'a>(&'a self, part: &Range<usize>, scratch: &'a mut [u8]) -> Result<&'a [u8]> {
+        match self {
+            Self::Host(bytes) => Ok(&bytes[part.clone()]),
+            Self::Device(view) => {
+                let scratch = &mut scratch[..part.len()];
+                view.stream()
+                    .memcpy_dtoh(&view.slice(part.clone()), scratch)?;
+                view.stream().synchronize()?;
+                Ok(scratch)
+            }
+        }
+    }
+}
+
+impl<'a> From<&'a [u8]> for Bytes<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self::Host(bytes)
+    }
+}
+
+impl<'a> From<&'a CudaSlice<u8>> for Bytes<'a> {
+    fn from(slice: &'a CudaSlice<u8>) -> Self {
+        Self::Device(slice.as_view())
+    }
+}
+
+/// Fills `bytes` at random, differently on each call.
+pub fn randomize(bytes: &mut [u8]) {
+    let chunks = bytes.par_chunks_mut(4 * MIB);
+    chunks.for_each(|chunk| random::fill(fastrand::u64(..), chunk));
+}
+
+/// `0..len` in steps of `step`.
+pub fn chunks(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len)
+        .step_by(step)
+        .map(move |start| start..len.min(start + step))
+}

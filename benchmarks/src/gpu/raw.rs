@@ -1,0 +1,241 @@
+//! Peers that are bare driver calls. The calling thread needs a current context.
+
+use std::ffi::{CStr, c_void};
+use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
+use std::{mem, ptr, slice};
+
+use anyhow::{Result, ensure};
+use cuheap::cudarc::driver::{CudaStream, result, sys};
+
+/// Memory from `cuMemHostAlloc`.
+pub struct HostAlloc(*mut [u8]);
+
+impl HostAlloc {
+    pub fn new(len: usize) -> Result<Self> {
+        // SAFETY: `drop` frees it. Rust sees what the driver returns as initialised.
+        let start = unsafe { result::malloc_host(len, sys::CU_MEMHOSTALLOC_PORTABLE) }?;
+        Ok(Self(ptr::slice_from_raw_parts_mut(start.cast(), len)))
+    }
+}
+
+impl Deref for HostAlloc {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: it owns these bytes.
+        unsafe { &*self.0 }
+    }
+}
+
+impl DerefMut for HostAlloc {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: it owns these bytes.
+        unsafe { &mut *self.0 }
+    }
+}
+
+impl Drop for HostAlloc {
+    fn drop(&mut self) {
+        // SAFETY: it came from `malloc_host`, and every copy of it has been waited for.
+        _ = unsafe { result::free_host(self.0.cast()) };
+    }
+}
+
+/// The driver's pool of pinned host memory, set to keep all that it has. It is never destroyed.
+pub struct HostPool(sys::CUmemoryPool);
+
+// SAFETY: any thread may use a pool's handle.
+unsafe impl Sync for HostPool {}
+
+impl HostPool {
+    /// `None` if this driver has no such pools.
+    pub fn new() -> Result<Option<Self>> {
+        // SAFETY: zeros are the default of every property, and name NUMA node 0.
+        let mut properties: sys::CUmemPoolProps = unsafe { mem::zeroed() };
+        properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+        let (mut pool, mut threshold) = (ptr::null_mut(), u64::MAX);
+        // SAFETY: the pointers are to live values of the types that the header names.
+        unsafe {
+            match sys::cuMemPoolCreate(&mut pool, &properties) {
+                sys::CUresult::CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
+                status => status.result()?,
+            }
+            let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()).result()?;
+        }
+        Ok(Some(Self(pool)))
+    }
+
+    pub fn allocate_and_free(&self, size: usize, stream: &CudaStream) -> Result<()> {
+        let mut block = 0;
+        // SAFETY: the block is freed once, and never used.
+        unsafe {
+            sys::cuMemAllocFromPoolAsync(&mut block, size, self.0, stream.cu_stream()).result()?;
+            Ok(result::free_async(block, stream.cu_stream())?)
+        }
+    }
+}
+
+/// The base and size of the allocation that holds `address`, or zeros. The driver is asked for what
+/// `lookup` tells: kind, base and size.
+pub fn pointer_attributes(address: usize) -> Result<(usize, usize)> {
+    use sys::CUpointer_attribute::*;
+    let mut asked = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ];
+    let mut answers = [0usize; 3];
+    let mut places = answers
+        .each_mut()
+        .map(|answer| ptr::from_mut(answer).cast::<c_void>());
+    // SAFETY: each place has room for its attribute.
+    unsafe {
+        sys::cuPointerGetAttributes(3, asked.as_mut_ptr(), places.as_mut_ptr(), address as u64)
+    }
+    .result()?;
+    Ok((answers[1], answers[2]))
+}
+
+/// The arguments of a batch of copies, as addresses.
+#[derive(Default)]
+pub struct Batch {
+    pub sources: Vec<u64>,
+    pub destinations: Vec<u64>,
+    pub sizes: Vec<usize>,
+}
+
+/// `CUmemcpyAttributes`, with no location hints or flags.
+#[repr(C)]
+struct CopyAttributes {
+    source_access_order: u32,
+    rest: [u32; 5],
+}
+
+type BatchCall = unsafe extern "C" fn(
+    *const u64,
+    *const u64,
+    *const usize,
+    usize,
+    *const CopyAttributes,
+    *const usize,
+    usize,
+    sys::CUstream,
+) -> u32;
+
+impl Batch {
+    /// The CUDA 13 call. The one without `_v2` has another argument, and cudarc binds whichever
+    /// its build found.
+    fn call() -> Option<BatchCall> {
+        const SYMBOL: &CStr = c"cuMemcpyBatchAsync_v2";
+        static CALL: OnceLock<Option<BatchCall>> = OnceLock::new();
+        // SAFETY: only a library that is loaded already is opened, and the type is the header's.
+        *CALL.get_or_init(|| unsafe {
+            let library = libc::dlopen(
+                c"libcuda.so.1".as_ptr(),
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+            );
+            mem::transmute(libc::dlsym(library, SYMBOL.as_ptr()))
+        })
+    }
+
+    pub fn has_batch_call() -> bool {
+        Self::call().is_some()
+    }
+
+    /// One `cuMemcpyBatchAsync`, and a wait. `stream` must not be the default one.
+    ///
+    /// # Safety
+    /// The sources can be read, and the destinations written, for as long as this takes.
+    pub unsafe fn copy_at_once(&self, stream: &CudaStream) -> Result<()> {
+        const IN_STREAM_ORDER: u32 = 1;
+        let call = Self::call().expect("the caller asked `has_batch_call`");
+        let attributes = CopyAttributes {
+            source_access_order: IN_STREAM_ORDER,
+            rest: [0; 5],
+        };
+        let (to, from, sizes) = (
+            self.destinations.as_ptr(),
+            self.sources.as_ptr(),
+            self.sizes.as_ptr(),
+        );
+        // SAFETY: by the caller's promise; one set of attributes serves every copy from 0 on.
+        let status = unsafe {
+            call(
+                to,
+                from,
+                sizes,
+                self.sizes.len(),
+                &attributes,
+                &0,
+                1,
+                stream.cu_stream(),
+            )
+        };
+        ensure!(status == 0, "cuMemcpyBatchAsync gave error {status}");
+        Ok(stream.synchronize()?)
+    }
+
+    /// One copy after another, and a wait.
+    ///
+    /// # Safety
+    /// As for [`copy_at_once`](Self::copy_at_once). The sources are on the host if `upward`, and
+    /// otherwise the destinations are.
+    pub unsafe fn copy_in_loop(&self, upward: bool, stream: &CudaStream) -> Result<()> {
+        for ((&from, &to), &size) in self.sources.iter().zip(&self.destinations).zip(&self.sizes) {
+            // SAFETY: by the caller's promise.
+            unsafe {
+                match upward {
+                    true => result::memcpy_htod_async(
+                        to,
+                        slice::from_raw_parts(from as *const u8, size),
+                        stream.cu_stream(),
+                    ),
+                    false => result::memcpy_dtoh_async(
+                        slice::from_raw_parts_mut(to as *mut u8, size),
+                        from,
+                        stream.cu_stream(),
+                    ),
+                }
+            }?;
+        }
+        Ok(stream.synchronize()?)
+    }
+}
+
+/// One `cuMemcpy2DAsync` of `rows` of `width` bytes, and a wait. Each end is an address and a pitch.
+///
+/// # Safety
+/// As for [`Batch::copy_in_loop`].
+pub unsafe fn copy_2d(
+    from: (u64, usize),
+    to: (u64, usize),
+    (rows, width): (usize, usize),
+    upward: bool,
+    stream: &CudaStream,
+) -> Result<()> {
+    use sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE as DEVICE, CU_MEMORYTYPE_HOST as HOST};
+    let copy = sys::CUDA_MEMCPY2D {
+        srcMemoryType: if upward { HOST } else { DEVICE },
+        srcHost: from.0 as _,
+        srcDevice: from.0,
+        srcArray: ptr::null_mut(),
+        srcPitch: from.1,
+        srcXInBytes: 0,
+        srcY: 0,
+        dstMemoryType: if upward { DEVICE } else { HOST },
+        dstHost: to.0 as _,
+        dstDevice: to.0,
+        dstArray: ptr::null_mut(),
+        dstPitch: to.1,
+        dstXInBytes: 0,
+        dstY: 0,
+        WidthInBytes: width,
+        Height: rows,
+    };
+    // SAFETY: by the caller's promise.
+    unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream.cu_stream()) }.result()?;
+    Ok(stream.synchronize()?)
+}

@@ -1,0 +1,52 @@
+//! Managed memory. These are the only rows that allocate any.
+
+use std::hint::black_box;
+
+use anyhow::{Result, ensure};
+use cuheap::Managed;
+
+use super::copies::{Against, Sheet};
+use crate::gpu::{Form, Gpu, Place, Trip};
+use crate::harness::timing::per_call;
+use crate::harness::{KIB, MIB, Row, Target, Unit, Worker, size_name};
+
+pub fn measure(worker: &Worker, gpu: &Gpu) -> Result<()> {
+    ensure!(
+        cuheap_support::managed_allowed(),
+        "managed memory needs --managed"
+    );
+    let context = gpu.stream.context();
+    for size in [256, MIB] {
+        worker.case(&format!("warm Managed {}", size_name(size)), |name| {
+            let ours = per_call(1, |_| {
+                || Ok(drop(black_box(Managed::<[u8]>::try_uninit(size)?)))
+            })?;
+            // SAFETY: the memory is never read.
+            let cudarc = per_call(1, |_| {
+                || Ok(drop(unsafe { context.alloc_unified::<u8>(size, true) }?))
+            })?;
+            Ok([Row::new(
+                name,
+                Unit::Seconds,
+                ours,
+                ("alloc_unified", cudarc),
+                None,
+            )])
+        });
+    }
+    let mut sheet = Sheet::new(worker, gpu, "Managed");
+    let up = (
+        "copy up",
+        Trip::new(Form::Existing, Place::Managed, Place::Device),
+    );
+    let down = (
+        "copy down",
+        Trip::new(Form::Existing, Place::Device, Place::Managed),
+    );
+    for size in [4 * KIB, 4 * MIB, 256 * MIB] {
+        for call in [up, down] {
+            sheet.race(call, size, &[Against::Cudarc(Some(Target::Level))]);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! The groups. Each has a `run` for the command, and functions that its workers perform.
+
+mod allocator;
+mod callers;
+mod chart;
+mod copies;
+mod lookup;
+mod managed;
+mod pinning;
+mod shapes;
+mod soak;
+mod streaming;
+mod sweep;
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::Gpu;
+use crate::harness::{Allocator, Job, Report, Row, Runner, Worker};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Group {
+    /// The chief uploads and downloads, under each allocator and policy
+    Copies,
+    /// Every size from 1 B to 4 GiB, between every two kinds, in every form
+    Sweep,
+    /// Batches of pieces, and 2-D blocks
+    Shapes,
+    /// Asynchronous copies, concurrent callers, and a file
+    Streaming,
+    /// Heap as the global allocator; it needs no GPU
+    Allocator,
+    /// Pinned and device boxes, warm and cold
+    Pinning,
+    /// Finding what a pointer is
+    Lookup,
+    /// Managed memory; it needs --managed
+    Managed,
+    /// Minutes of mixed load, judged on whether memory use stays flat
+    Soak,
+}
+
+impl Group {
+    pub fn needs_gpu(self) -> bool {
+        self != Self::Allocator
+    }
+
+    pub fn run(self, runner: &mut Runner, soak_minutes: f64) -> Result<Report> {
+        let on_heap = |task| Job::new(Allocator::Heap, task);
+        Ok(match self {
+            Self::Copies => copies::run(runner),
+            Self::Sweep => sweep::run(runner)?,
+            Self::Shapes => tables(runner, [("Batches and blocks", on_heap(Task::Shapes))]),
+            Self::Streaming => tables(
+                runner,
+                [("Copies beside other work", on_heap(Task::Streaming))],
+            ),
+            Self::Allocator => allocator::run(runner),
+            Self::Pinning => pinning::run(runner),
+            Self::Lookup => tables(
+                runner,
+                [("Pointer lookup, each call", on_heap(Task::Lookup))],
+            ),
+            Self::Managed => tables(runner, [("Managed memory", on_heap(Task::Managed))]),
+            Self::Soak => soak::run(runner, Duration::from_secs_f64(soak_minutes * 60.0)),
+        })
+    }
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// What one worker process does.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Task {
+    NameGpu,
+    Copies(copies::Part),
+    Sweep,
+    Shapes,
+    Streaming,
+    Workload { workload: usize, threads: usize },
+    Boxes,
+    ColdHeap,
+    Lookup,
+    Managed,
+    Soak(Duration),
+}
+
+impl Task {
+    pub fn perform(self, worker: &Worker) -> Result<()> {
+        if let Self::Workload { workload, threads } = self {
+            return allocator::measure(worker, workload, threads);
+        }
+        let gpu = &Gpu::open()?;
+        match self {
+            Self::NameGpu => worker.send(&gpu.stream.context().name()?),
+            Self::Copies(part) => copies::measure(worker, gpu, part),
+            Self::Sweep => sweep::measure(worker, gpu),
+            Self::Shapes => shapes::measure(worker, gpu),
+            Self::Streaming => {
+                streaming::measure(worker, gpu);
+                callers::measure(worker, gpu);
+            }
+            Self::Boxes => pinning::measure_boxes(worker, gpu)?,
+            Self::ColdHeap => pinning::measure_cold_heap(worker),
+            Self::Lookup => lookup::measure(worker, gpu)?,
+            Self::Managed => managed::measure(worker, gpu)?,
+            Self::Soak(time) => soak::measure(worker, gpu, time)?,
+            Self::Workload { .. } => unreachable!("it was performed above"),
+        }
+        Ok(())
+    }
+}
+
+/// One table of rows for each job.
+fn tables<'a>(runner: &mut Runner, jobs: impl IntoIterator<Item = (&'a str, Job<Task>)>) -> Report {
+    let table = |(title, job)| Row::table(title, &runner.run(job));
+    jobs.into_iter().map(table).collect()
+}

@@ -1,0 +1,239 @@
+//! Every size, pair of kinds, form and kind of queue, held to "never 5% or 1 µs behind cudarc".
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{Task, chart};
+use crate::gpu::Place::{Device, Heap, Pinned};
+use crate::gpu::{By, Form, Gpu, Place, Rig, Trip};
+use crate::harness::timing::{Effort, Timing};
+use crate::harness::{
+    Allocator, GIB, Job, KIB, MIB, Report, Row, Runner, Table, Target, Unit, Worker,
+};
+use crate::harness::{digits, scaled, size_name};
+
+const SIZES: [usize; 15] = [
+    1,
+    100,
+    4 * KIB,
+    20_000,
+    64 * KIB,
+    250_000,
+    256 * KIB,
+    600_000,
+    MIB,
+    4 * MIB,
+    10_000_000,
+    16 * MIB,
+    64 * MIB,
+    256 * MIB,
+    4 * GIB,
+];
+
+/// One call at one size.
+#[derive(Serialize, Deserialize)]
+struct Point {
+    ends: String,
+    call: String,
+    size: usize,
+    row: Row,
+}
+
+/// `copy` on an opened queue, which the chart shows.
+const CHIEF_CALL: &str = "copy";
+
+pub fn measure(worker: &Worker, gpu: &Gpu) {
+    let pairs: &[(Place, Place)] = match worker.allocator {
+        Allocator::System => &[
+            (Heap, Device),
+            (Device, Heap),
+            (Pinned, Device),
+            (Device, Pinned),
+            (Device, Device),
+            (Heap, Heap),
+            (Heap, Pinned),
+            (Pinned, Heap),
+        ],
+        _ => &[(Heap, Device), (Device, Heap)],
+    };
+    let mut rig = Rig::new(gpu, worker.allocator);
+    // Sizes are outermost, so that the stores grow only once.
+    for size in SIZES {
+        for &(from, to) in pairs {
+            let ends = format!("{from} to {to}");
+            worker.case(&format!("{ends}, {}", size_name(size)), |name| {
+                let ours = trips(from, to, size);
+                let mut peers: Vec<_> = ours.iter().map(|&trip| peer(trip)).collect();
+                peers.dedup();
+                let times = rig.race(Effort::QUICK, scaled(size), &[&ours[..], &peers].concat())?;
+                let (our_times, peer_times) = times.split_at(ours.len());
+                let point = |(&trip, time): (&Trip, &Timing)| {
+                    let index = peers.iter().position(|&other| other == peer(trip));
+                    let peer_time = index.map(|index| peer_times[index].median);
+                    let peer = if from == Device || to == Device {
+                        "cudarc"
+                    } else {
+                        "memcpy"
+                    };
+                    let (call, unit) = (call_name(trip), Unit::Moving(scaled(size)));
+                    let row = Row::new(
+                        format!("{name}, {call}"),
+                        unit,
+                        time.median,
+                        (peer, peer_time),
+                        Target::Level,
+                    );
+                    Point {
+                        ends: ends.clone(),
+                        call,
+                        size,
+                        row,
+                    }
+                };
+                Ok(ours.iter().zip(our_times).map(point).collect::<Vec<_>>())
+            });
+        }
+    }
+}
+
+/// Trips that share a peer are adjacent.
+fn trips(from: Place, to: Place, size: usize) -> Vec<Trip> {
+    let trip = |form, by| Trip { by, form, from, to };
+    let uses_gpu = from == Device || to == Device;
+    let forms: &[Form] = match () {
+        _ if size > GIB => return vec![trip(Form::Existing, By::Opened)],
+        _ if uses_gpu => &[Form::Existing, Form::Scoped, Form::New],
+        _ => &[Form::Existing, Form::Scoped],
+    };
+    let queues: &[By] = if uses_gpu {
+        &[By::Opened, By::Adopted]
+    } else {
+        &[By::Opened]
+    };
+    forms
+        .iter()
+        .flat_map(|&form| queues.iter().map(move |&by| trip(form, by)))
+        .collect()
+}
+
+/// cudarc cannot download to new pinned memory, so there it is spared the allocation.
+fn peer(trip: Trip) -> Trip {
+    let form = if trip.to == Pinned {
+        Form::Existing
+    } else {
+        trip.form
+    };
+    Trip { form, ..trip }.peer()
+}
+
+fn call_name(trip: Trip) -> String {
+    let call = match trip.form {
+        Form::Existing => CHIEF_CALL,
+        Form::Scoped => "scope",
+        Form::New if trip.to == Device => "upload",
+        Form::New => "download",
+    };
+    format!("{call}{}", if trip.by == By::Adopted { "*" } else { "" })
+}
+
+pub fn run(runner: &mut Runner) -> Result<Report> {
+    let mut points: Vec<Point> = runner.run(Job::new(Allocator::System, Task::Sweep));
+    points.extend(runner.run(Job::new(Allocator::Heap, Task::Sweep).pinned()));
+
+    let rows = Row::worst_first(points.iter().map(|point| point.row.clone()));
+    let misses = rows.iter().filter(|row| row.misses()).count();
+    let worst = format!("The worst rows; {misses} of {} miss the target", rows.len());
+    let ratios = "Speed over the peer's (* is on Queue::from, ! misses the target)";
+    let ratio = |point: &Point| {
+        let mark = if point.row.misses() { "!" } else { "" };
+        let ratio = point.row.ratio().unwrap_or(f64::NAN);
+        format!(
+            "{mark}{ratio:.*}",
+            if ratio < 2.0 {
+                2
+            } else {
+                usize::from(ratio < 10.0)
+            }
+        )
+    };
+    let chief = || points.iter().filter(|point| point.call == CHIEF_CALL);
+    let rate = |point: &Point| digits(point.size as f64 / point.row.cost / 1e9);
+    let tables = vec![
+        matrix(
+            "GB/s of copy",
+            chief().filter(|point| point.size >= 64 * KIB),
+            rate,
+        ),
+        matrix(ratios, points.iter(), ratio),
+        Row::table(&worst, rows.iter().take(12)),
+    ];
+
+    let curve = |name, ends: &str, seconds: fn(&Row) -> Option<f64>| {
+        let place = |point: &Point| {
+            Some((
+                point.size as f64,
+                point.size as f64 / seconds(&point.row)? / 1e9,
+            ))
+        };
+        (
+            name,
+            chief()
+                .filter(|point| point.ends == ends)
+                .filter_map(place)
+                .collect(),
+        )
+    };
+    let curves = |ends: fn(&str) -> String| {
+        [
+            curve("cudarc, pageable", &ends("pageable"), |row| row.peer_cost),
+            curve("cudarc, pinned", &ends("Pinned"), |row| row.peer_cost),
+            curve("cuheap, pageable", &ends("pageable"), |row| Some(row.cost)),
+            curve("cuheap, pinned heap", &ends("twin"), |row| Some(row.cost)),
+        ]
+    };
+    let chart = chart::bandwidth([
+        ("Upload", curves(|host| format!("{host} to device"))),
+        ("Download", curves(|host| format!("device to {host}"))),
+    ])?;
+    Ok(Report {
+        tables,
+        chart: Some(chart),
+    })
+}
+
+/// A line for each pair of ends and call, and a column for each size.
+fn matrix<'a>(
+    title: &str,
+    points: impl Iterator<Item = &'a Point>,
+    cell: impl Fn(&Point) -> String,
+) -> Table {
+    let points: Vec<_> = points.collect();
+    let sizes = SIZES
+        .into_iter()
+        .filter(|&size| points.iter().any(|point| point.size == size));
+    let heading = |size| size_name(size).replace(' ', "").replace("iB", "i");
+    let mut table = Table::new(
+        title,
+        ["Copy".into()]
+            .into_iter()
+            .chain(sizes.clone().map(heading)),
+    );
+    let mut lines = Vec::new();
+    for point in &points {
+        if !lines.contains(&(&point.ends, &point.call)) {
+            lines.push((&point.ends, &point.call));
+        }
+    }
+    for (ends, call) in lines {
+        let at = |size| {
+            points
+                .iter()
+                .find(|it| (&it.ends, &it.call, it.size) == (ends, call, size))
+        };
+        let cells = sizes
+            .clone()
+            .map(|size| at(size).map(|point| cell(point)).unwrap_or_default());
+        table.push([format!("{ends}, {call}")].into_iter().chain(cells));
+    }
+    table
+}

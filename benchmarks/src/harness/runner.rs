@@ -1,0 +1,197 @@
+//! Starts workers, and collects what they send.
+
+use std::fmt::Debug;
+use std::fs::File;
+use std::io::{self, BufReader, Seek};
+use std::mem;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use wait_timeout::ChildExt;
+
+/// A worker's global allocator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allocator {
+    System,
+    /// `Heap::new()`.
+    Heap,
+    /// `Heap::driver_visible()`.
+    Visible,
+    Mimalloc,
+    Jemalloc,
+    Snmalloc,
+}
+
+impl Allocator {
+    fn program(self) -> String {
+        format!("cuheap-bench-{self:?}").to_lowercase()
+    }
+}
+
+/// The texts of `--only`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Filter(Vec<String>);
+
+impl Filter {
+    pub fn new(texts: &[String]) -> Self {
+        Self(texts.iter().map(|text| text.to_lowercase()).collect())
+    }
+
+    pub fn admits(&self, name: &str) -> bool {
+        let name = name.to_lowercase();
+        self.0.is_empty() || self.0.iter().any(|text| name.contains(text))
+    }
+}
+
+/// One run of a worker.
+pub struct Job<T> {
+    allocator: Allocator,
+    task: T,
+    variables: Vec<(&'static str, &'static str)>,
+    cores: Option<usize>,
+    time_limit: Duration,
+}
+
+impl<T> Job<T> {
+    /// Under the `nomanaged` policy, on every core.
+    pub fn new(allocator: Allocator, task: T) -> Self {
+        let variables = vec![("CUHEAP_POLICY", "nomanaged"), ("CUHEAP_MIN_SIZE", "")];
+        Self {
+            allocator,
+            task,
+            variables,
+            cores: None,
+            time_limit: Duration::from_secs(60),
+        }
+    }
+
+    pub fn with(mut self, variable: &'static str, value: &'static str) -> Self {
+        self.variables.push((variable, value));
+        self
+    }
+
+    pub fn pinned(self) -> Self {
+        self.with("CUHEAP_POLICY", "pinned")
+    }
+
+    pub fn on_cores(self, count: usize) -> Self {
+        Self {
+            cores: Some(count),
+            ..self
+        }
+    }
+
+    /// For a task that is meant to take `time`.
+    pub fn lasting(self, time: Duration) -> Self {
+        Self {
+            time_limit: self.time_limit + time,
+            ..self
+        }
+    }
+}
+
+pub struct Runner {
+    pub filter: Filter,
+    managed: bool,
+    failures: Vec<String>,
+}
+
+impl Runner {
+    pub fn new(filter: Filter, managed: bool) -> Self {
+        Self {
+            filter,
+            managed,
+            failures: Vec::new(),
+        }
+    }
+
+    /// What the worker sent. If it failed or hung, that is noted, and what it sent until then counts.
+    pub fn run<T: Serialize + Debug, M: DeserializeOwned>(&mut self, job: Job<T>) -> Vec<M> {
+        let mut messages = Vec::new();
+        if let Err(error) = self.collect(&job, &mut messages) {
+            self.fail(format!(
+                "{:?} in {}: {error:#}",
+                job.task,
+                job.allocator.program()
+            ));
+        }
+        messages
+    }
+
+    pub fn fail(&mut self, why: String) {
+        self.failures.push(why);
+    }
+
+    pub fn failures(&self) -> &[String] {
+        &self.failures
+    }
+
+    fn collect<T: Serialize, M: DeserializeOwned>(
+        &self,
+        job: &Job<T>,
+        messages: &mut Vec<M>,
+    ) -> Result<()> {
+        let mut output = tempfile::tempfile()?;
+        let ended = self.start_and_wait(job, output.try_clone()?);
+        output.rewind()?;
+        for message in serde_json::Deserializer::from_reader(BufReader::new(output)).into_iter() {
+            messages.push(message?);
+        }
+        ended
+    }
+
+    fn start_and_wait<T: Serialize>(&self, job: &Job<T>, output: File) -> Result<()> {
+        let program = std::env::current_exe()?.with_file_name(job.allocator.program());
+        let mut command = Command::new(program);
+        command
+            .arg(serde_json::to_string(&(&job.task, &self.filter))?)
+            .env("CUHEAP_SIM_QUIET", "1")
+            .env("CUHEAP_TEST_MANAGED", if self.managed { "1" } else { "0" })
+            .envs(job.variables.iter().copied())
+            .stdin(Stdio::null())
+            .stdout(output);
+        if let Some(count) = job.cores {
+            // SAFETY: it makes only system calls.
+            unsafe { command.pre_exec(move || keep_cores(count)) };
+        }
+        let mut worker = command
+            .spawn()
+            .context("cannot start it; `cargo build` makes the workers")?;
+        let Some(status) = worker.wait_timeout(job.time_limit)? else {
+            worker.kill()?;
+            worker.wait()?;
+            bail!("stopped after {:?}", job.time_limit);
+        };
+        ensure!(status.success(), "{status}");
+        Ok(())
+    }
+}
+
+/// Confines this process to the first `count` of its cores.
+fn keep_cores(count: usize) -> io::Result<()> {
+    let succeeded = |status| {
+        if status == 0 {
+            Ok(())
+        } else {
+            Err(io::Error::last_os_error())
+        }
+    };
+    // SAFETY: zeros are an empty set, its true size is given, and every index lies within it.
+    unsafe {
+        let (mut allowed, mut kept): (libc::cpu_set_t, libc::cpu_set_t) = mem::zeroed();
+        succeeded(libc::sched_getaffinity(
+            0,
+            size_of_val(&allowed),
+            &mut allowed,
+        ))?;
+        let cores = (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &allowed));
+        cores
+            .take(count)
+            .for_each(|core| libc::CPU_SET(core, &mut kept));
+        succeeded(libc::sched_setaffinity(0, size_of_val(&kept), &kept))
+    }
+}

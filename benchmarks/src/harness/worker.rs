@@ -1,0 +1,73 @@
+//! A worker's side: it gets a task as its argument, and sends lines of JSON on stdout.
+
+use std::cell::Cell;
+use std::panic;
+use std::process::{self, ExitCode};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Allocator, Filter};
+
+pub struct Worker {
+    pub allocator: Allocator,
+    filter: Filter,
+    failed: Cell<bool>,
+}
+
+impl Worker {
+    pub fn serve<T: DeserializeOwned>(
+        allocator: Allocator,
+        perform: fn(T, &Self) -> Result<()>,
+    ) -> ExitCode {
+        // Otherwise the other threads would wait at a barrier for the one that panicked.
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            process::abort()
+        }));
+        let serve = || -> Result<bool> {
+            let order = std::env::args().nth(1).unwrap_or_default();
+            let (task, filter) = serde_json::from_str(&order)
+                .ok()
+                .context("this is a worker; run cuheap-bench")?;
+            let worker = Self {
+                allocator,
+                filter,
+                failed: Cell::new(false),
+            };
+            perform(task, &worker)?;
+            Ok(!worker.failed.get())
+        };
+        match serve().inspect_err(|error| eprintln!("error: {error:#}")) {
+            Ok(true) => ExitCode::SUCCESS,
+            _ => ExitCode::FAILURE,
+        }
+    }
+
+    pub fn send(&self, message: &impl Serialize) {
+        println!(
+            "{}",
+            serde_json::to_string(message).expect("messages are plain data")
+        );
+    }
+
+    /// Measures one case, if `--only` admits it. After an error, the other cases still run.
+    pub fn case<M: IntoIterator<Item: Serialize>>(
+        &self,
+        name: &str,
+        measure: impl FnOnce(&str) -> Result<M>,
+    ) {
+        if !self.filter.admits(name) {
+            return;
+        }
+        match measure(name) {
+            Ok(messages) => messages.into_iter().for_each(|message| self.send(&message)),
+            Err(error) => {
+                eprintln!("error: {name}: {error:#}");
+                self.failed.set(true);
+            }
+        }
+    }
+}
