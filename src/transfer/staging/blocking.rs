@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::crew::{self, Pause, Posted};
 use super::ring::{self, Lane};
-use super::{Flow, piece_size, read, shuttle, unreadable};
+use super::{Flow, method, piece_size, read, shuttle, unreadable};
 use crate::order::{Fence, Stream};
 use crate::transfer::dma::{self, Held};
 use crate::transfer::shape::{Direction, Tape};
@@ -134,7 +134,11 @@ unsafe fn take_turn(
         in_flight: VecDeque::with_capacity(DEPTH),
         held: Held::default(),
     };
-    crew::post(&work, |posted| {
+    let helpers = match flow {
+        Flow::Memory(direction) => method(direction).1,
+        Flow::File(_) => usize::MAX,
+    };
+    crew::post(&work, helpers, |posted| {
         let (mut reported, mut pause) = (0, Pause::default());
         while pipeline.finished() < pipeline.end {
             if let Some(error) = read_error.get() {
@@ -225,7 +229,7 @@ impl Pipeline<'_> {
             Direction::Up => (self.copied, usize::MAX),
             // Short at the start, so that the helpers begin early, and at the end, so that they
             // have little left to do when the link falls idle.
-            Direction::Down => (self.placed(), sent.min((self.end - sent) / 4).max(smallest)),
+            Direction::Down => (self.placed(), sent.min((self.end - sent) / 2).max(smallest)),
         };
         let to_lane_end = grid.places - grid.place(sent);
         let most = wanted

@@ -5,19 +5,18 @@
 //! helper being there. A bench's numbers only grow, so a stale view of it can never win a piece.
 
 use std::hint;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Condvar, Mutex, Once};
-use std::thread;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
 
-use crate::order::lock;
 use crate::{config, driver};
 
 /// More threads than this add nothing to what the link carries.
-const MOST_HELPERS: usize = 8;
+const MOST_HELPERS: usize = 12;
 /// Long enough to span the gaps within a copy, and between those of a loop.
 const SPIN: Duration = Duration::from_micros(300);
 
@@ -38,12 +37,17 @@ struct Bench {
     /// Valid while any piece that has been taken is unfinished.
     job: AtomicPtr<Job<'static>>,
     occupied: AtomicBool,
+    /// How many helpers the job has a use for. The others leave it alone, and can sleep.
+    wanted: AtomicUsize,
 }
 
 static BENCHES: [Bench; 8] = [const { Bench::new() }; 8];
-static SLEEPERS: AtomicUsize = AtomicUsize::new(0);
-static BED: Mutex<()> = Mutex::new(());
-static ALARM: Condvar = Condvar::new();
+static HELPERS: OnceLock<Vec<Helper>> = OnceLock::new();
+
+struct Helper {
+    thread: Thread,
+    asleep: AtomicBool,
+}
 
 impl Bench {
     const fn new() -> Self {
@@ -53,6 +57,7 @@ impl Bench {
             finished: CachePadded::new(AtomicUsize::new(0)),
             job: AtomicPtr::new(std::ptr::null_mut()),
             occupied: AtomicBool::new(false),
+            wanted: AtomicUsize::new(0),
         }
     }
 
@@ -115,9 +120,9 @@ impl Drop for Posted<'_> {
     }
 }
 
-/// Offers `work` to the helpers while `body` runs.
-pub(super) fn post<R>(work: Work, body: impl FnOnce(&Posted) -> R) -> R {
-    start();
+/// Offers `work` to as many as `wanted` helpers while `body` runs.
+pub(super) fn post<R>(work: Work, wanted: usize, body: impl FnOnce(&Posted) -> R) -> R {
+    size();
     let unshared = Bench::new();
     let free = BENCHES
         .iter()
@@ -126,59 +131,73 @@ pub(super) fn post<R>(work: Work, body: impl FnOnce(&Posted) -> R) -> R {
     let first = bench.open.load(Relaxed);
     let job = Job { work, first };
     bench.job.store((&raw const job).cast_mut().cast(), Relaxed);
+    bench.wanted.store(wanted, Relaxed);
     body(&Posted { bench, first })
 }
 
 /// Calls `work` on `0..count`, on as many threads as are free.
-pub(super) fn for_each(count: usize, work: Work) {
-    post(work, |posted| {
+pub(super) fn for_each(count: usize, wanted: usize, work: Work) {
+    post(work, wanted, |posted| {
         posted.open(count);
         while posted.help() {}
     });
 }
 
-/// Starts the helpers, once. One core is left for the caller.
-pub(super) fn start() {
-    static STARTED: Once = Once::new();
-    STARTED.call_once(|| {
-        let cores = config::machine::cpus();
+/// The number of helpers, which the first call starts. A quarter of the cores, and at least the
+/// caller's, are left to the program.
+pub(super) fn size() -> usize {
+    let start = || {
+        let spare_cores = config::machine::cpus() * 3 / 4;
         let count = config::settings().copy_threads();
-        for _ in 0..count.unwrap_or(MOST_HELPERS.min(cores - 1)) {
-            // Without a helper, the owners do its share.
-            let _ = thread::Builder::new()
-                .name("cuheap-copy".into())
-                .spawn(help);
-        }
-    });
+        let spawn = |rank| {
+            let builder = thread::Builder::new().name("cuheap-copy".into());
+            let thread = builder.spawn(move || help(rank)).ok()?.thread().clone();
+            let asleep = AtomicBool::new(false);
+            Some(Helper { thread, asleep })
+        };
+        // Without a helper, the owners do its share.
+        (0..count.unwrap_or(spare_cores.min(MOST_HELPERS)))
+            .map_while(spawn)
+            .collect()
+    };
+    HELPERS.get_or_init(start).len()
 }
 
 /// Wakes one helper if there is work for it. Each wakes two more, which spares the owner.
 fn wake(bench: &Bench) {
-    if SLEEPERS.load(SeqCst) > 0 && bench.backlog() > 1 {
-        ALARM.notify_one();
+    let mut wanted = HELPERS.wait().iter().take(bench.wanted.load(Relaxed));
+    let rouse = |helper: &&Helper| {
+        helper.asleep.load(Relaxed) && bench.backlog() > 1 && helper.asleep.swap(false, Relaxed)
+    };
+    if let Some(helper) = wanted.find(rouse) {
+        helper.thread.unpark();
     }
 }
 
-fn help() {
+fn help(rank: usize) {
     let _no_driver = driver::forbid_on_this_thread();
+    let asleep = &HELPERS.wait()[rank].asleep;
+    let benches = || {
+        let wants_help =
+            move |bench: &&Bench| bench.occupied.load(Relaxed) && rank < bench.wanted.load(Relaxed);
+        BENCHES.iter().filter(wants_help)
+    };
     loop {
         let mut last_work = Instant::now();
         let mut pause = Pause::default();
         while last_work.elapsed() < SPIN {
             // One piece from each bench in turn shares the helpers fairly.
-            let occupied = BENCHES.iter().filter(|bench| bench.occupied.load(Relaxed));
-            if occupied.filter(|bench| bench.work()).count() > 0 {
+            if benches().filter(|bench| bench.work()).count() > 0 {
                 (last_work, pause) = (Instant::now(), Pause::default());
             } else {
                 pause.briefly();
             }
         }
-        let bed = lock(&BED);
-        SLEEPERS.fetch_add(1, SeqCst);
-        // A call that slips in before the wait is missed, and costs its owner only some help.
-        drop(ALARM.wait(bed));
-        SLEEPERS.fetch_sub(1, SeqCst);
-        if let Some(bench) = BENCHES.iter().max_by_key(|bench| bench.backlog()) {
+        // Work that is opened just before this is missed, which costs its owner only some help.
+        asleep.store(true, Relaxed);
+        thread::park();
+        asleep.store(false, Relaxed);
+        if let Some(bench) = benches().max_by_key(|bench| bench.backlog()) {
             wake(bench);
             wake(bench);
         }

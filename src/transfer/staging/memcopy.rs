@@ -4,25 +4,45 @@ use std::ptr;
 
 use crate::transfer::shape::Run;
 
+/// Where a copy leaves what it writes. [`publish`] must follow it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stores {
+    /// In this core's caches.
     Cached,
-    /// Past the caches, which saves reading the destination first. [`publish`] must follow.
+    /// In memory, which saves reading the destination first.
     Streaming,
+    /// In the cache that all cores share. It costs a thread more than streaming does, but the GPU
+    /// then reads at full speed, which it cannot from memory that the CPU is busy with.
+    Shared,
+}
+
+/// Whether this CPU has the instruction that [`Stores::Shared`] needs to be of use.
+pub(super) fn can_store_shared() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *x86::HAS_CLDEMOTE;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// # Safety
 /// `run` names two valid, disjoint ranges of host memory.
 pub(super) unsafe fn copy(run: Run, stores: Stores) {
     let (src, dst) = (run.src as *const u8, run.dst as *mut u8);
-    #[cfg(target_arch = "x86_64")]
-    if stores == Stores::Streaming && run.len >= 1024 && is_x86_feature_detected!("avx") {
-        // SAFETY: by the caller's promise, and the CPU has AVX.
-        return unsafe { x86::stream(src, dst, run.len) };
+    match stores {
+        #[cfg(target_arch = "x86_64")]
+        Stores::Streaming | Stores::Shared
+            if run.len >= 1024 && is_x86_feature_detected!("avx") =>
+        {
+            let by_lines = match stores {
+                Stores::Shared => x86::by_lines::<true>,
+                _ => x86::by_lines::<false>,
+            };
+            // SAFETY: by the caller's promise, and the CPU has AVX.
+            unsafe { by_lines(src, dst, run.len) }
+        }
+        // SAFETY: by the caller's promise.
+        _ => unsafe { ptr::copy_nonoverlapping(src, dst, run.len) },
     }
-    let _ = stores;
-    // SAFETY: by the caller's promise.
-    unsafe { ptr::copy_nonoverlapping(src, dst, run.len) }
 }
 
 /// Orders this thread's streaming stores before its later ones, which ordinary fences do not.
@@ -36,28 +56,41 @@ pub(super) fn publish() {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
+    use std::arch::asm;
     use std::arch::x86_64::{
-        __m256i, _MM_HINT_T0, _mm_prefetch, _mm256_loadu_si256, _mm256_stream_si256,
+        __cpuid, __cpuid_count, __m256i, _MM_HINT_T0, _mm_prefetch, _mm256_loadu_si256,
+        _mm256_stream_si256,
     };
     use std::ptr;
+    use std::sync::LazyLock;
 
     const LINE: usize = 64;
     const PAGE: usize = 4096;
     /// The hardware prefetches within a page only, so several at once keep more misses in flight.
     const PAGES: usize = 4;
 
+    pub(super) static HAS_CLDEMOTE: LazyLock<bool> =
+        LazyLock::new(|| __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ecx & 1 << 25 != 0);
+
     /// # Safety
     /// The ranges are valid and disjoint, `len` is at least a line, and the CPU has AVX.
     #[target_feature(enable = "avx")]
-    pub(super) unsafe fn stream(src: *const u8, dst: *mut u8, len: usize) {
+    pub(super) unsafe fn by_lines<const SHARED: bool>(src: *const u8, dst: *mut u8, len: usize) {
         let line = |at: usize| {
-            _mm_prefetch::<_MM_HINT_T0>(src.wrapping_add(at + 4 * LINE).cast());
-            // SAFETY: the loops below pass only whole lines, aligned in the destination.
+            _mm_prefetch::<_MM_HINT_T0>(src.wrapping_add(at + 8 * LINE).cast());
+            // SAFETY: the loops below pass only whole lines, aligned in the destination. The two
+            // hints never fault, and a CPU that lacks them ignores them.
             unsafe {
                 let (from, to) = (src.add(at).cast::<__m256i>(), dst.add(at).cast::<__m256i>());
                 let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-                _mm256_stream_si256(to, low);
-                _mm256_stream_si256(to.add(1), high);
+                if SHARED {
+                    to.write(low);
+                    to.add(1).write(high);
+                    asm!("prefetchw [{0} + 256]", "cldemote [{0} - 64]", in(reg) to, options(nostack));
+                } else {
+                    _mm256_stream_si256(to, low);
+                    _mm256_stream_si256(to.add(1), high);
+                }
             }
         };
         let mut at = dst.align_offset(LINE);

@@ -38,19 +38,22 @@ impl Flow<'_> {
     }
 }
 
-/// A destination up to this size is left in the caches, for the program to read next.
-const CACHED_DESTINATION: usize = 2 << 20;
+/// With streaming stores, this many helpers move all that memory and the link can.
+const STREAMING_HELPERS: usize = 8;
+/// With fewer helpers than this, shared stores are the slower kind.
+const SHARED_HELPERS: usize = 9;
 
-fn stores_into_user_memory(tape: &Tape) -> Stores {
-    match tape.len() {
-        ..=CACHED_DESTINATION => Stores::Cached,
-        _ => Stores::Streaming,
+/// How the CPU writes its part of a copy in `direction`, and how many helpers are of use for that.
+fn method(direction: Direction) -> (Stores, usize) {
+    if direction == Direction::Up && memcopy::can_store_shared() && crew::size() >= SHARED_HELPERS {
+        return (Stores::Shared, usize::MAX);
     }
+    (Stores::Streaming, STREAMING_HELPERS)
 }
 
 /// The bytes that a thread takes at a time: few enough that the first DMA starts early.
 fn piece_size(total: usize) -> usize {
-    (total / 128).next_power_of_two().clamp(32 << 10, 128 << 10)
+    (total / 512).next_power_of_two().clamp(32 << 10, 64 << 10)
 }
 
 /// Moves `range` of `tape` between the user's memory and staging memory at `slot`.
@@ -58,11 +61,15 @@ fn piece_size(total: usize) -> usize {
 /// # Safety
 /// Both are valid, and no other thread or DMA conflicts with this one there.
 unsafe fn shuttle(tape: &Tape, range: Range<usize>, slot: u64, direction: Direction) {
+    let stores = match tape.len() {
+        ..STAGING_THRESHOLD => Stores::Cached,
+        _ => method(direction).0,
+    };
     tape.for_each_run(range, |offset, run| {
         let staged = slot + offset as u64;
-        let (run, stores) = match direction {
-            Direction::Up => (Run { dst: staged, ..run }, Stores::Streaming),
-            Direction::Down => (Run { src: staged, ..run }, stores_into_user_memory(tape)),
+        let run = match direction {
+            Direction::Up => Run { dst: staged, ..run },
+            Direction::Down => Run { src: staged, ..run },
         };
         // SAFETY: by the caller's promise.
         unsafe { memcopy::copy(run, stores) };
@@ -93,12 +100,12 @@ unsafe fn read(file: &File, tape: &Tape, range: Range<usize>, slot: u64) -> io::
 }
 
 /// Calls `work` on every piece of `range`, on several threads if that pays.
-fn for_each_piece(range: Range<usize>, work: impl Fn(Range<usize>) + Sync) {
+fn for_each_piece(range: Range<usize>, direction: Direction, work: impl Fn(Range<usize>) + Sync) {
     if range.len() < STAGING_THRESHOLD {
         return work(range);
     }
     let size = piece_size(range.len());
-    crew::for_each(range.len().div_ceil(size), &|index| {
+    crew::for_each(range.len().div_ceil(size), method(direction).1, &|index| {
         let start = range.start + index * size;
         work(start..range.end.min(start + size));
     });
@@ -107,8 +114,13 @@ fn for_each_piece(range: Range<usize>, work: impl Fn(Range<usize>) + Sync) {
 /// # Safety
 /// Both sides of `tape` are valid host memory, borrowed for reading and for writing.
 pub(super) unsafe fn copy_on_host(tape: &Tape) {
-    let stores = stores_into_user_memory(tape);
-    for_each_piece(0..tape.len(), |piece| {
+    // A small destination is left in the caches, for the program to read next.
+    let stores = if tape.len() < 2 << 20 {
+        Stores::Cached
+    } else {
+        Stores::Streaming
+    };
+    for_each_piece(0..tape.len(), Direction::Down, |piece| {
         // SAFETY: by the caller's promise, and the pieces are disjoint.
         tape.for_each_run(piece, |_, run| unsafe { memcopy::copy(run, stores) });
         memcopy::publish();

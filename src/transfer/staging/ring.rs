@@ -29,7 +29,7 @@ pub(super) struct Lane {
     memory: Allocation,
     dma: u64,
     pub(super) size: usize,
-    /// Where the next blocking copy starts. The GPU is slow to write lines that a core still has
+    /// Where the next copy starts. The GPU is slow to write lines that a core still has
     /// in its cache, so copies go round the lane.
     pub(super) cursor: usize,
     /// The asynchronous copies that use the lane, oldest first. Each comes after the one before.

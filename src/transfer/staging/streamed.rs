@@ -20,7 +20,7 @@ use crate::transfer::shape::{Direction, Tape};
 use crate::{Result, driver};
 
 /// A callback costs the stream some 60 µs, which a smaller chunk does not earn back.
-const SMALLEST_CHUNK: usize = 4 << 20;
+const SMALLEST_CHUNK: usize = 2 << 20;
 /// With this many copies queued on a lane, the next call waits for the oldest.
 const MOST_BACKLOG: usize = 16;
 
@@ -51,7 +51,7 @@ pub(in crate::transfer) unsafe fn queue(
     let Some(mut taken) = ring::take_to_stream(stream) else {
         return Ok(false);
     };
-    crew::start();
+    crew::size();
     let lane = taken.lane();
     if lane.backlog.len() >= MOST_BACKLOG {
         lane.backlog[0].wait()?;
@@ -73,7 +73,7 @@ pub(in crate::transfer) unsafe fn queue(
 /// Both stay valid and borrowed until `stream` has passed this point.
 pub(in crate::transfer) unsafe fn queue_on_host(stream: &Stream, tape: Tape) -> Result<()> {
     if tape.len() >= STAGING_THRESHOLD {
-        crew::start();
+        crew::size();
     }
     // SAFETY: by the caller's promise.
     queue_callback(stream, move || unsafe { copy_on_host(&tape) })
@@ -105,26 +105,36 @@ impl Chunks {
     ///
     /// # Safety
     /// As for [`queue`], and the queue's stream is behind all other uses of the lane.
-    unsafe fn queue_through(&self, lane: &Lane, queue: &Queue, held: &mut Held) -> Result<()> {
+    unsafe fn queue_through(&self, lane: &mut Lane, queue: &Queue, held: &mut Held) -> Result<()> {
         let (stream, len) = (queue.line(), self.tape.len());
         let slot_size = lane.size / SLOTS;
-        let chunk_size = (len / 8)
+        let chunk_size = (len / 16)
             .max(SMALLEST_CHUNK)
             .next_multiple_of(4096)
             .min(slot_size);
+        // Each chunk takes the next part of its slot, for the reason that the cursor is there.
+        let mut place = |index: usize| {
+            let slot = index % SLOTS;
+            if slot == 0 {
+                let next = lane.cursor + chunk_size;
+                lane.cursor = if next + chunk_size <= slot_size {
+                    next
+                } else {
+                    0
+                };
+            }
+            lane.addresses(slot * slot_size + lane.cursor)
+        };
         if len <= chunk_size {
             // SAFETY: by the caller's promise.
-            return unsafe { self.queue_chunk(stream, 0..len, lane.addresses(0), held) };
+            return unsafe { self.queue_chunk(stream, 0..len, place(0), held) };
         }
         let sides = &queue.side_streams()?[..len.div_ceil(chunk_size).min(SLOTS)];
         let mut fork_and_join = || {
             let start = stream.fence()?;
             sides.iter().try_for_each(|side| side.wait_for(&start))?;
             for (index, offset) in (0..len).step_by(chunk_size).enumerate() {
-                let (side, slot) = (
-                    &sides[index % SLOTS],
-                    lane.addresses(index % SLOTS * slot_size),
-                );
+                let (side, slot) = (&sides[index % SLOTS], place(index));
                 // SAFETY: by the caller's promise, and the slot's uses are in order on its stream.
                 unsafe {
                     self.queue_chunk(side, offset..len.min(offset + chunk_size), slot, held)
@@ -150,7 +160,7 @@ impl Chunks {
     ) -> Result<()> {
         let (tape, direction, chunk) = (self.tape.clone(), self.direction, bytes.clone());
         let on_cpu = move || {
-            for_each_piece(chunk.clone(), |piece| {
+            for_each_piece(chunk.clone(), direction, |piece| {
                 let place = slot + (piece.start - chunk.start) as u64;
                 // SAFETY: by the caller's promise, and the pieces are disjoint.
                 unsafe { shuttle(&tape, piece, place, direction) };
