@@ -1,13 +1,11 @@
 //! Managed memory. These are the only rows that allocate any.
 
-use std::hint::black_box;
-
 use anyhow::{Result, ensure};
 use cuheap::Managed;
 
 use super::copies::{Against, Sheet};
 use crate::gpu::{Form, Gpu, Place, Trip};
-use crate::harness::timing::per_call;
+use crate::harness::timing::per_pair;
 use crate::harness::{KIB, MIB, Row, Target, Unit, Worker, size_name};
 
 pub fn measure(worker: &Worker, gpu: &Gpu) -> Result<()> {
@@ -18,13 +16,10 @@ pub fn measure(worker: &Worker, gpu: &Gpu) -> Result<()> {
     let context = gpu.stream.context();
     for size in [256, MIB] {
         worker.case(&format!("warm Managed {}", size_name(size)), |name| {
-            let ours = per_call(1, |_| {
-                || Ok(drop(black_box(Managed::<[u8]>::try_uninit(size)?)))
-            })?;
+            let ours = per_pair(1, || Ok(Managed::<[u8]>::try_uninit(size)?))?;
             // SAFETY: the memory is never read.
-            let cudarc = per_call(1, |_| {
-                || Ok(drop(unsafe { context.alloc_unified::<u8>(size, true) }?))
-            })?;
+            let new = || Ok(unsafe { context.alloc_unified::<u8>(size, true) }?);
+            let cudarc = per_pair(1, new)?;
             Ok([Row::new(
                 name,
                 Unit::Seconds,

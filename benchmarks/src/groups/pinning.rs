@@ -11,7 +11,7 @@ use cuheap::{Device, Kind, Pinned, PinnedAlloc, PinnedInPlace, Pool};
 use super::{Task, tables};
 use crate::gpu::raw::{self, HostAlloc, HostPool};
 use crate::gpu::{Gpu, randomize};
-use crate::harness::timing::{Effort, medians, per_call, timed};
+use crate::harness::timing::{Effort, medians, per_call, per_pair, timed};
 use crate::harness::{Allocator, GIB, Job, KIB, MIB, Report, Row, Runner, Target, Unit, Worker};
 use crate::harness::{memory, scaled, size_name, threads_name};
 
@@ -165,11 +165,6 @@ fn hoard(name: &str) -> Result<[Row; 1]> {
     )])
 }
 
-/// The time of one call that allocates and drops.
-fn pairs<T>(threads: usize, allocate: impl Fn() -> Result<T> + Sync) -> Result<f64> {
-    per_call(threads, |_| || allocate().map(|it| drop(black_box(it))))
-}
-
 fn warm(worker: &Worker, gpu: &Gpu) -> Result<()> {
     // Its own context, so that the peer's default stream still records no events.
     let (context, host_pool) = (CudaContext::new(0)?, HostPool::new()?);
@@ -199,7 +194,7 @@ fn warm(worker: &Worker, gpu: &Gpu) -> Result<()> {
                 &format!("warm Pinned {}, {}", size_name(size), threads_name(threads)),
                 |name| {
                     let (factor, size) = (if size <= MIB { 25.0 } else { 2.0 }, scaled(size));
-                    let ours = pairs(threads, || Ok(Pinned::<[u8]>::try_uninit(size)?))?;
+                    let ours = per_pair(threads, || Ok(Pinned::<[u8]>::try_uninit(size)?))?;
                     row(name, threads, size, ours, Some(factor))
                 },
             );
@@ -211,7 +206,7 @@ fn warm(worker: &Worker, gpu: &Gpu) -> Result<()> {
             name,
             1,
             MIB,
-            pairs(1, || Ok(Pinned::<[u8]>::try_uninit_in(MIB, &pool)?))?,
+            per_pair(1, || Ok(Pinned::<[u8]>::try_uninit_in(MIB, &pool)?))?,
             None,
         )
     });
@@ -222,19 +217,19 @@ fn warm(worker: &Worker, gpu: &Gpu) -> Result<()> {
                 PinnedAlloc,
             ))
         };
-        row(name, 1, MIB, pairs(1, new)?, None)
+        row(name, 1, MIB, per_pair(1, new)?, None)
     });
     worker.case("warm Vec 1 MiB in pinned_scope", |name| {
         let new = || Ok(cuheap::pinned_scope(|| Vec::<u8>::with_capacity(MIB)));
-        row(name, 1, MIB, pairs(1, new)?, None)
+        row(name, 1, MIB, per_pair(1, new)?, None)
     });
     worker.case("warm Pinned 1 MiB", |name| {
         let (ours, context) = (
-            pairs(1, || Ok(Pinned::<[u8]>::try_uninit(MIB)?))?,
+            per_pair(1, || Ok(Pinned::<[u8]>::try_uninit(MIB)?))?,
             gpu.stream.context(),
         );
         // SAFETY: the memory is never read.
-        let cudarc = pairs(1, || Ok(unsafe { context.alloc_pinned::<u8>(MIB) }?))?;
+        let cudarc = per_pair(1, || Ok(unsafe { context.alloc_pinned::<u8>(MIB) }?))?;
         Ok([Row::new(
             name,
             Unit::Seconds,
@@ -257,11 +252,11 @@ fn device_boxes(worker: &Worker, gpu: &Gpu) {
         let then = if waits { ", then a wait" } else { "" };
         worker.case(&format!("warm Device {}{then}", size_name(size)), |name| {
             let size = scaled(size);
-            let ours = pairs(1, || {
+            let ours = per_pair(1, || {
                 drop(Device::<[u8]>::unwritten(queue, size)?);
                 Ok(waits.then(|| queue.synchronize()).transpose()?)
             })?;
-            let cudarc = pairs(1, || {
+            let cudarc = per_pair(1, || {
                 // SAFETY: the memory is never read.
                 drop(unsafe { stream.alloc::<u8>(size) }?);
                 Ok(waits.then(|| stream.synchronize()).transpose()?)

@@ -63,6 +63,8 @@ pub fn measure(worker: &Worker, gpu: &Gpu, time: Duration) -> Result<()> {
     })
 }
 
+type Figure = fn(&Sample) -> usize;
+
 type Held = Box<dyn Send>;
 
 /// Takes random bytes on one of several round trips, and gives back the buffer they ended in.
@@ -111,13 +113,12 @@ pub fn run(runner: &mut Runner, time: Duration) -> Report {
     if samples.len() < SAMPLES {
         return Report::default();
     }
-    let figures: [(&str, fn(&Sample) -> usize); 2] = [
+    let figures: [(&str, Figure); 2] = [
         ("memory (PSS)", |it| it.resident),
         ("pinned", |it| it.pinned),
     ];
-    let typical = |samples: &[Sample], figure: fn(&Sample) -> usize| {
-        median(samples.iter().map(|it| figure(it) as f64))
-    };
+    let typical =
+        |samples: &[Sample], figure: Figure| median(samples.iter().map(|it| figure(it) as f64));
 
     let mut course = Table::new(
         "Medians over time",

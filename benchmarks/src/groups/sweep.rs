@@ -39,6 +39,13 @@ struct Point {
     row: Row,
 }
 
+impl Point {
+    /// In GB/s, had the copy taken `seconds`.
+    fn speed(&self, seconds: f64) -> f64 {
+        scaled(self.size) as f64 / seconds / 1e9
+    }
+}
+
 /// `copy` on an opened queue, which the chart shows.
 const CHIEF_CALL: &str = "copy";
 
@@ -157,7 +164,7 @@ pub fn run(runner: &mut Runner) -> Result<Report> {
         )
     };
     let chief = || points.iter().filter(|point| point.call == CHIEF_CALL);
-    let rate = |point: &Point| digits(point.size as f64 / point.row.cost / 1e9);
+    let rate = |point: &Point| digits(point.speed(point.row.cost));
     let tables = vec![
         matrix(
             "GB/s of copy",
@@ -169,12 +176,7 @@ pub fn run(runner: &mut Runner) -> Result<Report> {
     ];
 
     let curve = |name, ends: &str, seconds: fn(&Row) -> Option<f64>| {
-        let place = |point: &Point| {
-            Some((
-                point.size as f64,
-                point.size as f64 / seconds(&point.row)? / 1e9,
-            ))
-        };
+        let place = |point: &Point| Some((point.size as f64, point.speed(seconds(&point.row)?)));
         (
             name,
             chief()

@@ -1,5 +1,6 @@
 //! Medians of interleaved runs, on one thread and on many.
 
+use std::hint::black_box;
 use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -215,4 +216,9 @@ pub fn per_call<C: FnMut() -> Result<()>>(
         }
         calls = ((5e-3 / seconds) as usize).min(calls * 30);
     }
+}
+
+/// The seconds that `allocate` and dropping its value take, while `threads` threads all do so.
+pub fn per_pair<T>(threads: usize, allocate: impl Fn() -> Result<T> + Sync) -> Result<f64> {
+    per_call(threads, |_| || allocate().map(|it| drop(black_box(it))))
 }
