@@ -66,8 +66,7 @@ pub struct Model(BTreeMap<usize, Live>);
 
 fn holds_only(addr: usize, len: usize, fill: u8) -> bool {
     // SAFETY: the callers pass live, initialised blocks.
-    let bytes = unsafe { std::slice::from_raw_parts(addr as *const u8, len) };
-    bytes[0] == fill && bytes[1..] == bytes[..len - 1]
+    super::holds_only(unsafe { std::slice::from_raw_parts(addr as *const u8, len) }, fill)
 }
 
 fn random_size(random: &mut Rng) -> usize {

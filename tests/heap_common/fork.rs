@@ -1,0 +1,126 @@
+//! A forked child has a heap of its own, and makes no driver call.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use cuheap::{Kind, kind_of, trim, validate_heap};
+use cuheap_support::{isolated, on_simulator, sim};
+
+use super::{MIB, PINNED, counters, filled, holds_only, policies};
+
+/// Runs `body` in a forked child while the parent runs `meanwhile`; the child's verdict must be true.
+#[track_caller]
+pub fn forked(body: impl FnOnce() -> bool, meanwhile: impl FnOnce()) {
+    let mut status = -1;
+    // SAFETY: the child takes no lock but the heap's, and leaves without clean-up.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit((!body()).into()),
+            child => {
+                meanwhile();
+                assert_eq!(libc::waitpid(child, &mut status, 0), child);
+            }
+        }
+    }
+    assert_eq!(status, 0);
+}
+
+fn no_child_called_the_driver() {
+    assert!(!on_simulator() || sim::calls_in_forked_children() + sim::violations() == 0);
+}
+
+#[test]
+fn children_allocate_while_the_parents_threads_do() {
+    for (variables, kind) in policies() {
+        isolated(variables, || {
+            assert_eq!(kind_of(filled(MIB, 1).as_ptr()), kind);
+            let churn = |seed| {
+                let mut random = fastrand::Rng::with_seed(seed);
+                let blocks = [100, 5000, 200_000].map(|most| filled(random.usize(1..most), 6));
+                blocks.iter().all(|block| holds_only(block, 6))
+            };
+            static DONE: AtomicBool = AtomicBool::new(false);
+            let threads = [(); 8].map(|()| {
+                thread::spawn(move || {
+                    for seed in (0..).take_while(|_| !DONE.load(Relaxed)) {
+                        assert!(churn(seed));
+                        if seed % 8 == 0 {
+                            thread::sleep(std::time::Duration::from_micros(500));
+                        }
+                    }
+                })
+            });
+            // A fork copies what is pinned or managed, which is slow.
+            for seed in 0..if kind == Kind::Plain { 500 } else { 100 } {
+                forked(|| churn(seed) && kind_of(filled(3 * MIB, 1).as_ptr()) == Kind::Plain && validate_heap().is_ok(), || ());
+            }
+            DONE.store(true, Relaxed);
+            threads.into_iter().for_each(|thread| thread.join().unwrap());
+            no_child_called_the_driver();
+            validate_heap().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_command_with_pre_exec_has_its_own_copy() {
+    for (variables, kind) in policies() {
+        isolated(variables, || {
+            let data = filled(20 * MIB, 1);
+            assert_eq!(kind_of(data.as_ptr()), kind);
+            let (start, len) = (data.as_ptr() as usize, data.len());
+            let overwrite = move || {
+                // SAFETY: the child has one thread, and its own copy of the vector.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(start as *mut u8, len) };
+                let right = holds_only(bytes, 1);
+                bytes.fill(2);
+                right.then_some(()).ok_or(std::io::ErrorKind::InvalidData.into())
+            };
+            // SAFETY: the closure only touches memory.
+            let status = unsafe { Command::new("true").pre_exec(overwrite) }.status();
+            assert!(status.unwrap().success());
+            assert!(holds_only(&data, 1));
+            no_child_called_the_driver();
+        });
+    }
+}
+
+#[test]
+fn a_child_does_not_see_what_the_parent_does_afterwards() {
+    use std::io::{Read, Write};
+    for (variables, kind) in policies() {
+        isolated(variables, || {
+            let blocks = std::cell::RefCell::new(vec![filled(5 * MIB, 1), filled(40 * MIB, 1), filled(100, 1)]);
+            assert_eq!(kind_of(blocks.borrow()[0].as_ptr()), kind);
+            let (mut reader, mut writer) = std::io::pipe().unwrap();
+            let child = || {
+                let unchanged = reader.read_exact(&mut [0]).is_ok() && blocks.take().iter().all(|block| holds_only(block, 1));
+                trim();
+                unchanged && counters(Kind::Pinned).reserved + counters(Kind::Managed).reserved == 0
+            };
+            forked(child, || {
+                blocks.take().iter_mut().for_each(|block| std::hint::black_box(block).fill(2));
+                trim();
+                writer.write_all(&[0]).unwrap();
+            });
+            no_child_called_the_driver();
+        });
+    }
+}
+
+#[test]
+fn the_parent_gets_pinned_memory_again_after_a_fork() {
+    isolated(PINNED, || {
+        for _ in 0..10 {
+            let blocks = [MIB / 2, 20 * MIB].map(|len| filled(len, 1));
+            assert!(blocks.iter().all(|block| kind_of(block.as_ptr()) == Kind::Pinned));
+            forked(|| true, || ());
+            assert_eq!(kind_of(filled(MIB / 2, 1).as_ptr()), Kind::Pinned);
+        }
+        trim();
+        assert!(counters(Kind::Pinned).reserved <= 2 * MIB, "{}", cuheap::stats());
+        assert!(!on_simulator() || sim::pinned_bytes() <= 2 * MIB);
+    });
+}
