@@ -5,7 +5,7 @@ use std::cell::Cell;
 use super::arena::Arena;
 use super::marks;
 use super::span::Span;
-use crate::backing::kind_of;
+use crate::backing::{Source, kind_of};
 use crate::counters::Kind;
 use crate::driver::sync::Lock;
 use crate::driver::{self, Advice, Refusal, Session};
@@ -89,6 +89,9 @@ pub(super) fn clear_freed() -> bool {
         // SAFETY: its owner has freed the block, and its mark is gone.
         unsafe { Arena::free(addr, 0) };
         any = true;
+    }
+    if any {
+        Arena(Source::Managed).drain_shards();
     }
     any
 }

@@ -76,19 +76,24 @@ impl Arena {
         let held = self.pages().lock().size;
         let (usual, room_to_grow) = match self.0 {
             Source::Plain => (held.clamp(PLAIN_SEGMENTS.0, PLAIN_SEGMENTS.1), least),
-            _ if least > SHARED_SEGMENT_MAX / 2 => (0, least / 4),
-            _ => ((held / 4).min(SHARED_SEGMENT_MAX), least / 4),
+            // So that about 3% at most is held ahead of need.
+            _ => ((held / 32).clamp(CHUNK, SHARED_SEGMENT_MAX), least / 4),
         };
-        let extra = if intent == Intent::Growing {
-            room_to_grow
+        let wanted = match intent {
+            Intent::Growing => least.saturating_add(room_to_grow).min(isize::MAX as usize),
+            _ => least,
+        };
+        let usual = usual / CHUNK * CHUNK;
+        if self == Self::PLAIN {
+            wanted.max(usual).next_multiple_of(CHUNK)
+        } else if usual % least <= usual / 16 && wanted <= usual {
+            usual
         } else {
-            0
-        };
-        // Whole blocks of this size, so that a run of them leaves nothing over.
-        let size = (usual.max(CHUNK) / least * least).max(least.saturating_add(extra));
-        size.min(isize::MAX as usize)
-            .next_multiple_of(CHUNK)
-            .max(least)
+            // Whole blocks of this size, so that a run of them leaves nothing over.
+            wanted
+                .max(usual / least * least)
+                .next_multiple_of(SEGMENT_UNIT)
+        }
     }
 
     /// Adds a segment, and runs `first` on its span before any other thread can take it.

@@ -89,7 +89,7 @@ fn check_shard(shard: &Shard) -> Checked {
             )?;
             let words = &slab.bitmap[..usize::from(blocks).div_ceil(64)];
             let free: u32 = words.iter().map(|word| word.get().count_ones()).sum();
-            let counted = free == slab.free.get().into() && (1..=blocks.into()).contains(&free);
+            let counted = free == u32::from(slab.free.get()) && (1..=blocks.into()).contains(&free);
             require(
                 counted,
                 "a slab's count is wrong; was a block freed twice?",

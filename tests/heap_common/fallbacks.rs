@@ -7,84 +7,123 @@ use std::time::Duration;
 use cuheap::{Fallback, Kind, Policy, kind_of};
 use cuheap_support::{isolated, sim};
 
-use super::{ALL_PINNED, MANAGED, MIB, PINNED, PLAIN, SIMULATOR, counters, filled, holds_only, says, with};
+use super::{
+    ALL_PINNED, MANAGED, MIB, PINNED, PLAIN, SIMULATOR, counters, filled, holds_only, says, with,
+};
 use crate::{DRIVER_VISIBLE, HEAP};
 
 #[test]
 fn every_policy_runs_with_no_usable_driver() {
     for (machine, reason, words) in [
-        (("CUHEAP_SIM", "none"), Fallback::NoDriver, "no CUDA driver was found"),
+        (
+            ("CUHEAP_SIM", "none"),
+            Fallback::NoDriver,
+            "no CUDA driver was found",
+        ),
         (("CUHEAP_SIM_HIDE", "*"), Fallback::NoDriver, "lacks cuInit"),
-        (("CUHEAP_SIM_HIDE", "cuMemHostRegister*"), Fallback::NoDriver, "lacks cuMemHostRegister"),
+        (
+            ("CUHEAP_SIM_HIDE", "cuMemHostRegister*"),
+            Fallback::NoDriver,
+            "lacks cuMemHostRegister",
+        ),
         (("CUHEAP_SIM_GPUS", "0"), Fallback::NoDevice, "sees no GPU"),
     ] {
-        for (policy, wanted) in [(PLAIN, None), (PINNED, Some(Kind::Pinned)), (ALL_PINNED, Some(Kind::Pinned)), (MANAGED, Some(Kind::Managed))] {
+        for (policy, wanted) in [
+            (PLAIN, None),
+            (PINNED, Some(Kind::Pinned)),
+            (ALL_PINNED, Some(Kind::Pinned)),
+            (MANAGED, Some(Kind::Managed)),
+        ] {
             let (reason, words) = match wanted {
                 Some(Kind::Managed) if !DRIVER_VISIBLE => (Fallback::Unsupported, "driver_visible"),
                 _ => (reason, words),
             };
-            says(&with(policy, &[machine]), wanted.map(|_| words).as_slice(), || {
-                // Even a panic that is caught would abort a program built with `panic = "abort"`.
-                std::panic::set_hook(Box::new(|_| std::process::abort()));
-                for len in [10, 5 * MIB, 10, 50 * MIB] {
-                    let block = filled(len, 9);
-                    assert_eq!(kind_of(block.as_ptr()), Kind::Plain);
-                    assert!(holds_only(&block, 9));
-                }
-                assert!(wanted.is_none_or(|kind| counters(kind).fallbacks_for(reason) > 0));
-                assert!(!HEAP.outlook(Policy::Pinned).as_asked);
-                cuheap::trim();
-            });
+            says(
+                &with(policy, &[machine]),
+                wanted.map(|_| words).as_slice(),
+                || {
+                    // Even a panic that is caught would abort a program built with `panic = "abort"`.
+                    std::panic::set_hook(Box::new(|_| std::process::abort()));
+                    for len in [10, 5 * MIB, 10, 50 * MIB] {
+                        let block = filled(len, 9);
+                        assert_eq!(kind_of(block.as_ptr()), Kind::Plain);
+                        assert!(holds_only(&block, 9));
+                    }
+                    assert!(wanted.is_none_or(|kind| counters(kind).fallbacks_for(reason) > 0));
+                    assert!(!HEAP.outlook(Policy::Pinned).as_asked);
+                    cuheap::trim();
+                },
+            );
         }
     }
 }
 
 #[test]
 fn a_device_that_does_not_exist_is_named() {
-    says(&with(PINNED, &[("CUHEAP_DEVICE", "77")]), &["no GPU 77"], || {
-        assert_eq!(kind_of(filled(MIB, 1).as_ptr()), Kind::Plain);
-    });
+    says(
+        &with(PINNED, &[("CUHEAP_DEVICE", "77")]),
+        &["no GPU 77"],
+        || {
+            assert_eq!(kind_of(filled(MIB, 1).as_ptr()), Kind::Plain);
+        },
+    );
 }
 
 #[test]
 fn a_refused_pin_affects_only_its_block() {
-    says(&with(PINNED, &[("CUHEAP_SIM_MAX_PIN_BYTES", "16777216")]), &["cuMemHostRegister"], || {
-        for _ in 0..2 {
-            let block = filled(64 * MIB, 4);
-            assert_eq!(kind_of(block.as_ptr()), Kind::Plain);
-            assert!(holds_only(&block, 4));
-        }
-        assert_eq!(counters(Kind::Pinned).fallbacks_for(Fallback::Refused), 2);
-        assert_eq!(kind_of(filled(12 * MIB, 1).as_ptr()), Kind::Pinned);
-        assert!(counters(Kind::Pinned).reserved < 32 * MIB);
-    });
+    says(
+        &with(PINNED, &[("CUHEAP_SIM_MAX_PIN_BYTES", "16777216")]),
+        &["cuMemHostRegister"],
+        || {
+            for _ in 0..2 {
+                let block = filled(64 * MIB, 4);
+                assert_eq!(kind_of(block.as_ptr()), Kind::Plain);
+                assert!(holds_only(&block, 4));
+            }
+            assert_eq!(counters(Kind::Pinned).fallbacks_for(Fallback::Refused), 2);
+            assert_eq!(kind_of(filled(12 * MIB, 1).as_ptr()), Kind::Pinned);
+            assert!(counters(Kind::Pinned).reserved < 32 * MIB);
+        },
+    );
 }
 
 #[test]
 fn pinned_bytes_stay_under_the_limit() {
     for policy in [PINNED, ALL_PINNED] {
-        says(&with(policy, &[("CUHEAP_PINNED_LIMIT", "64M")]), &["CUHEAP_PINNED_LIMIT"], || {
-            let sizes = (0..3000).map(|index| if index % 50 == 0 { 3 * MIB } else { 20_000 });
-            let blocks: Vec<_> = sizes.map(|len| filled(len, 1)).collect();
-            let is_pinned = |block: &&Vec<u8>| kind_of(block.as_ptr()) == Kind::Pinned;
-            let pinned: usize = blocks.iter().filter(is_pinned).map(Vec::len).sum();
-            assert!((48 * MIB..=64 * MIB).contains(&pinned), "{pinned}");
-            assert!(counters(Kind::Pinned).peak_reserved <= 64 * MIB);
-            assert!(counters(Kind::Pinned).fallbacks_for(Fallback::LimitReached) > 0);
-            drop(blocks);
-            assert_eq!(kind_of(filled(20 * MIB, 1).as_ptr()), Kind::Pinned);
-        });
+        says(
+            &with(policy, &[("CUHEAP_PINNED_LIMIT", "64M")]),
+            &["CUHEAP_PINNED_LIMIT"],
+            || {
+                let sizes = (0..3000).map(|index| if index % 50 == 0 { 3 * MIB } else { 20_000 });
+                let blocks: Vec<_> = sizes.map(|len| filled(len, 1)).collect();
+                let is_pinned = |block: &&Vec<u8>| kind_of(block.as_ptr()) == Kind::Pinned;
+                let pinned: usize = blocks.iter().filter(is_pinned).map(Vec::len).sum();
+                assert!((48 * MIB..=64 * MIB).contains(&pinned), "{pinned}");
+                assert!(counters(Kind::Pinned).peak_reserved <= 64 * MIB);
+                assert!(counters(Kind::Pinned).fallbacks_for(Fallback::LimitReached) > 0);
+                drop(blocks);
+                assert_eq!(kind_of(filled(20 * MIB, 1).as_ptr()), Kind::Pinned);
+            },
+        );
     }
 }
 
 #[test]
 fn freed_small_blocks_make_room_for_a_large_one() {
-    says(&with(PINNED, &[("CUHEAP_PINNED_LIMIT", "64M")]), &[], || {
-        let blocks: Vec<_> = (0..700).map(|_| filled(64 << 10, 1)).collect();
-        assert!(blocks.iter().all(|block| kind_of(block.as_ptr()) == Kind::Pinned));
-        drop(blocks);
-        assert_eq!(kind_of(filled(60 * MIB, 1).as_ptr()), Kind::Pinned);
-    });
+    says(
+        &with(PINNED, &[("CUHEAP_PINNED_LIMIT", "64M")]),
+        &[],
+        || {
+            let blocks: Vec<_> = (0..700).map(|_| filled(64 << 10, 1)).collect();
+            assert!(
+                blocks
+                    .iter()
+                    .all(|block| kind_of(block.as_ptr()) == Kind::Pinned)
+            );
+            drop(blocks);
+            assert_eq!(kind_of(filled(60 * MIB, 1).as_ptr()), Kind::Pinned);
+        },
+    );
 }
 
 #[test]

@@ -54,10 +54,19 @@ fn children_allocate_while_the_parents_threads_do() {
             });
             // A fork copies what is pinned or managed, which is slow.
             for seed in 0..if kind == Kind::Plain { 500 } else { 100 } {
-                forked(|| churn(seed) && kind_of(filled(3 * MIB, 1).as_ptr()) == Kind::Plain && validate_heap().is_ok(), || ());
+                forked(
+                    || {
+                        churn(seed)
+                            && kind_of(filled(3 * MIB, 1).as_ptr()) == Kind::Plain
+                            && validate_heap().is_ok()
+                    },
+                    || (),
+                );
             }
             DONE.store(true, Relaxed);
-            threads.into_iter().for_each(|thread| thread.join().unwrap());
+            threads
+                .into_iter()
+                .for_each(|thread| thread.join().unwrap());
             no_child_called_the_driver();
             validate_heap().unwrap();
         });
@@ -76,10 +85,12 @@ fn a_command_with_pre_exec_has_its_own_copy() {
                 let bytes = unsafe { std::slice::from_raw_parts_mut(start as *mut u8, len) };
                 let right = holds_only(bytes, 1);
                 bytes.fill(2);
-                right.then_some(()).ok_or(std::io::ErrorKind::InvalidData.into())
+                right
+                    .then_some(())
+                    .ok_or(std::io::ErrorKind::InvalidData.into())
             };
             // SAFETY: the closure only touches memory.
-            let status = unsafe { Command::new("true").pre_exec(overwrite) }.status();
+            let status = unsafe { Command::new("true").pre_exec(overwrite).status() };
             assert!(status.unwrap().success());
             assert!(holds_only(&data, 1));
             no_child_called_the_driver();
@@ -92,16 +103,24 @@ fn a_child_does_not_see_what_the_parent_does_afterwards() {
     use std::io::{Read, Write};
     for (variables, kind) in policies() {
         isolated(variables, || {
-            let blocks = std::cell::RefCell::new(vec![filled(5 * MIB, 1), filled(40 * MIB, 1), filled(100, 1)]);
+            let blocks = std::cell::RefCell::new(vec![
+                filled(5 * MIB, 1),
+                filled(40 * MIB, 1),
+                filled(100, 1),
+            ]);
             assert_eq!(kind_of(blocks.borrow()[0].as_ptr()), kind);
             let (mut reader, mut writer) = std::io::pipe().unwrap();
             let child = || {
-                let unchanged = reader.read_exact(&mut [0]).is_ok() && blocks.take().iter().all(|block| holds_only(block, 1));
+                let unchanged = reader.read_exact(&mut [0]).is_ok()
+                    && blocks.take().iter().all(|block| holds_only(block, 1));
                 trim();
                 unchanged && counters(Kind::Pinned).reserved + counters(Kind::Managed).reserved == 0
             };
             forked(child, || {
-                blocks.take().iter_mut().for_each(|block| std::hint::black_box(block).fill(2));
+                blocks
+                    .take()
+                    .iter_mut()
+                    .for_each(|block| std::hint::black_box(block).fill(2));
                 trim();
                 writer.write_all(&[0]).unwrap();
             });
@@ -115,12 +134,20 @@ fn the_parent_gets_pinned_memory_again_after_a_fork() {
     isolated(PINNED, || {
         for _ in 0..10 {
             let blocks = [MIB / 2, 20 * MIB].map(|len| filled(len, 1));
-            assert!(blocks.iter().all(|block| kind_of(block.as_ptr()) == Kind::Pinned));
+            assert!(
+                blocks
+                    .iter()
+                    .all(|block| kind_of(block.as_ptr()) == Kind::Pinned)
+            );
             forked(|| true, || ());
             assert_eq!(kind_of(filled(MIB / 2, 1).as_ptr()), Kind::Pinned);
         }
         trim();
-        assert!(counters(Kind::Pinned).reserved <= 2 * MIB, "{}", cuheap::stats());
+        assert!(
+            counters(Kind::Pinned).reserved <= 2 * MIB,
+            "{}",
+            cuheap::stats()
+        );
         assert!(!on_simulator() || sim::pinned_bytes() <= 2 * MIB);
     });
 }

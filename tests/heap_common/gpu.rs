@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::thread;
 
-use cuheap::cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cuheap::cudarc::driver::CudaContext;
+use cuheap::cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cuheap::{Kind, kind_of, trim};
 use cuheap_support::{isolated, on_simulator, sim};
 
@@ -18,13 +18,20 @@ fn growing_the_pinned_heap_does_not_ruin_a_capture() {
         unsafe { context.disable_event_tracking() };
         let stream = context.new_stream().unwrap();
         let mut target = stream.alloc_zeros::<u8>(100).unwrap();
-        stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        stream
+            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
+            .unwrap();
         stream.memset_zeros(&mut target).unwrap();
         let grow = || assert_eq!(kind_of(filled(40 * MIB, 1).as_ptr()), Kind::Pinned);
         thread::spawn(grow).join().unwrap();
         assert_eq!(kind_of(filled(80 * MIB, 1).as_ptr()), Kind::Pinned);
         let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-        stream.end_capture(flags).unwrap().unwrap().launch().unwrap();
+        stream
+            .end_capture(flags)
+            .unwrap()
+            .unwrap()
+            .launch()
+            .unwrap();
         stream.synchronize().unwrap();
     });
 }
@@ -43,7 +50,9 @@ fn a_stream_callback_may_drop_pinned_vectors() {
             assert_eq!(kind_of(vector.as_ptr()), Kind::Pinned);
             let vector = Box::into_raw(Box::new(vector)).cast();
             // SAFETY: the stream is live, and the callback takes this argument.
-            unsafe { sys::cuLaunchHostFunc(stream.cu_stream(), Some(drop_vector), vector) }.result().unwrap();
+            unsafe { sys::cuLaunchHostFunc(stream.cu_stream(), Some(drop_vector), vector) }
+                .result()
+                .unwrap();
             if round % 20 == 19 {
                 stream.synchronize().unwrap();
             }
@@ -59,11 +68,17 @@ fn a_stream_callback_may_drop_pinned_vectors() {
 fn only_the_selected_gpu_gets_a_context() {
     let allocate_on_fresh_threads = || {
         let allocate = || assert_eq!(kind_of(filled(40 * MIB, 1).as_ptr()), Kind::Pinned);
-        [(); 3].map(|()| thread::spawn(allocate)).into_iter().for_each(|thread| thread.join().unwrap());
+        [(); 3]
+            .map(|()| thread::spawn(allocate))
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
         trim();
         assert!(sim::has_context(1) && !sim::has_context(0));
     };
-    isolated(&with(PINNED, &[("CUHEAP_SIM_GPUS", "2"), ("CUHEAP_DEVICE", "1")]), allocate_on_fresh_threads);
+    isolated(
+        &with(PINNED, &[("CUHEAP_SIM_GPUS", "2"), ("CUHEAP_DEVICE", "1")]),
+        allocate_on_fresh_threads,
+    );
     isolated(&with(PINNED, &[("CUHEAP_SIM_GPUS", "2")]), || {
         let _context = CudaContext::new(1).unwrap();
         allocate_on_fresh_threads();
@@ -74,7 +89,10 @@ fn only_the_selected_gpu_gets_a_context() {
 fn pinning_leaves_the_callers_context_as_it_was() {
     isolated(PINNED, || {
         assert_eq!(kind_of(filled(40 * MIB, 1).as_ptr()), Kind::Pinned);
-        assert_eq!(cuheap::cudarc::driver::result::ctx::get_current().unwrap(), None);
+        assert_eq!(
+            cuheap::cudarc::driver::result::ctx::get_current().unwrap(),
+            None
+        );
     });
 }
 
@@ -84,7 +102,10 @@ fn kind_of_knows_what_others_pinned_or_allocated() {
     isolated(PLAIN, || {
         let stream = CudaContext::new(0).unwrap().default_stream();
         let on_gpu = stream.alloc_zeros::<u8>(1000).unwrap();
-        assert_eq!(kind_of((on_gpu.device_ptr(&stream).0 + 999) as *const u8), Kind::Device);
+        assert_eq!(
+            kind_of((on_gpu.device_ptr(&stream).0 + 999) as *const u8),
+            Kind::Device
+        );
         let mut vector = filled(MIB, 1);
         let start = vector.as_mut_ptr().cast();
         // SAFETY: the vector is unregistered before it is freed.

@@ -1,10 +1,11 @@
 //! Tests that run under both constructors. The binary gives `HEAP` and `DRIVER_VISIBLE`.
 
+mod copies;
 mod engine;
 mod fallbacks;
 mod fork;
 mod gpu;
-pub mod model;
+mod model;
 mod scopes;
 mod settings;
 
@@ -13,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use cuheap::{Kind, KindStats};
 use cuheap_support::{Outcome, isolated_outcome};
+
+pub use model::holds_only;
 
 pub const MIB: usize = 1 << 20;
 
@@ -28,8 +31,17 @@ pub const SIMULATOR: (&str, &str) = ("CUHEAP_SIM", "1");
 
 /// Each policy, and the kind that it gives a large block under this binary's constructor.
 pub fn policies() -> [(Variables, Kind); 4] {
-    let managed = if crate::DRIVER_VISIBLE { Kind::Managed } else { Kind::Plain };
-    [(PLAIN, Kind::Plain), (PINNED, Kind::Pinned), (ALL_PINNED, Kind::Pinned), (MANAGED, managed)]
+    let managed = if crate::DRIVER_VISIBLE {
+        Kind::Managed
+    } else {
+        Kind::Plain
+    };
+    [
+        (PLAIN, Kind::Plain),
+        (PINNED, Kind::Pinned),
+        (ALL_PINNED, Kind::Pinned),
+        (MANAGED, managed),
+    ]
 }
 
 pub fn with<'a>(variables: Variables, more: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
@@ -45,14 +57,13 @@ pub fn filled(len: usize, byte: u8) -> Vec<u8> {
     black_box(vec![byte; len])
 }
 
-pub fn holds_only(bytes: &[u8], byte: u8) -> bool {
-    bytes[0] == byte && bytes[1..] == bytes[..bytes.len() - 1]
-}
-
 /// Resident bytes, counting a page that is mapped twice once.
 pub fn resident() -> usize {
     let text = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-    let line = text.lines().find_map(|line| line.strip_prefix("Pss:")).unwrap();
+    let line = text
+        .lines()
+        .find_map(|line| line.strip_prefix("Pss:"))
+        .unwrap();
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }
 
@@ -60,7 +71,11 @@ pub fn resident() -> usize {
 pub fn eventually(holds: impl Fn() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < Duration::from_secs(60), "{}", cuheap::stats());
+        assert!(
+            began.elapsed() < Duration::from_secs(60),
+            "{}",
+            cuheap::stats()
+        );
         std::thread::sleep(Duration::from_millis(50));
     }
 }
@@ -70,8 +85,14 @@ pub fn eventually(holds: impl Fn() -> bool) {
 pub fn says(variables: &[(&str, &str)], lines: &[&str], body: impl FnOnce()) {
     if let Some(Outcome { status, stderr, .. }) = isolated_outcome(variables, body) {
         assert!(status.success(), "{variables:?}: {status}\n{stderr}");
-        let said: Vec<_> = stderr.lines().filter(|line| line.starts_with("cuheap: ")).collect();
+        let said: Vec<_> = stderr
+            .lines()
+            .filter(|line| line.starts_with("cuheap: "))
+            .collect();
         let each = |expected: &&str| said.iter().any(|line| line.contains(expected));
-        assert!(said.len() == lines.len() && lines.iter().all(each), "{variables:?}\n{stderr}");
+        assert!(
+            said.len() == lines.len() && lines.iter().all(each),
+            "{variables:?}\n{stderr}"
+        );
     }
 }

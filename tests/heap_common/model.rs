@@ -64,9 +64,16 @@ struct Live {
 #[derive(Default)]
 pub struct Model(BTreeMap<usize, Live>);
 
-fn holds_only(addr: usize, len: usize, fill: u8) -> bool {
+pub fn holds_only(bytes: &[u8], byte: u8) -> bool {
+    bytes[0] == byte && bytes[1..] == bytes[..bytes.len() - 1]
+}
+
+fn block_holds(addr: usize, len: usize, fill: u8) -> bool {
     // SAFETY: the callers pass live, initialised blocks.
-    super::holds_only(unsafe { std::slice::from_raw_parts(addr as *const u8, len) }, fill)
+    holds_only(
+        unsafe { std::slice::from_raw_parts(addr as *const u8, len) },
+        fill,
+    )
 }
 
 fn random_size(random: &mut Rng) -> usize {
@@ -103,7 +110,7 @@ impl Model {
 
     fn leave(&mut self, addr: usize) -> (NonNull<u8>, Live) {
         let live = self.0.remove(&addr).unwrap();
-        assert!(holds_only(addr, live.layout.size(), live.fill));
+        assert!(block_holds(addr, live.layout.size(), live.fill));
         (NonNull::new(addr as *mut u8).unwrap(), live)
     }
 
@@ -123,7 +130,7 @@ impl Model {
                     let layout = Layout::from_size_align(size, 1 << random.u32(0..=most)).unwrap();
                     let addr = if random.bool() {
                         let addr = heap.allocate_zeroed(layout).unwrap().addr().get();
-                        assert!(holds_only(addr, size, 0), "{layout:?} is not zeroed");
+                        assert!(block_holds(addr, size, 0), "{layout:?} is not zeroed");
                         addr
                     } else {
                         heap.allocate(layout).unwrap().addr().get()
@@ -148,7 +155,7 @@ impl Model {
                         }
                     };
                     let addr = moved.unwrap().addr().get();
-                    assert!(holds_only(addr, size.min(old.size()), old_fill));
+                    assert!(block_holds(addr, size.min(old.size()), old_fill));
                     self.enter(addr, new, fill, kind);
                 }
                 // SAFETY: the block is live, and has this layout.

@@ -20,7 +20,10 @@ fn a_scope_routes_every_size_on_its_own_thread_only() {
             assert_eq!(kind_of_new(len), Kind::Plain);
             let kept = pinned_scope(|| {
                 assert_eq!(plain_scope(|| kind_of_new(len)), Kind::Plain);
-                assert_eq!(thread::spawn(move || kind_of_new(len)).join().unwrap(), Kind::Plain);
+                assert_eq!(
+                    thread::spawn(move || kind_of_new(len)).join().unwrap(),
+                    Kind::Plain
+                );
                 filled(len, 2)
             });
             assert_eq!(kind_of(kept.as_ptr()), Kind::Pinned);

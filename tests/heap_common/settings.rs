@@ -6,8 +6,13 @@ use cuheap_support::isolated;
 use super::{MIB, PINNED, counters, filled, says, with};
 
 fn listed(name: &str) -> (String, Origin) {
-    let setting = settings().list().into_iter().find(|setting| setting.name == name);
-    setting.map(|setting| (setting.value, setting.origin)).unwrap()
+    let setting = settings()
+        .list()
+        .into_iter()
+        .find(|setting| setting.name == name);
+    setting
+        .map(|setting| (setting.value, setting.origin))
+        .unwrap()
 }
 
 #[test]
@@ -24,11 +29,23 @@ fn case_white_space_and_units_do_not_matter() {
     ];
     says(&typed, &[], || {
         let settings = settings();
-        assert_eq!((settings.policy(), settings.min_size()), (Policy::Pinned, 128 << 10));
+        assert_eq!(
+            (settings.policy(), settings.min_size()),
+            (Policy::Pinned, 128 << 10)
+        );
         assert_eq!(settings.pinned_limit(), 1536 * MIB);
-        assert_eq!((settings.buffer_size(), settings.copy_threads()), (Some(2 * MIB), Some(0)));
-        assert_eq!((settings.device(), settings.profile(), settings.strict()), (None, false, true));
-        assert_eq!(listed("CUHEAP_MIN_SIZE"), ("128 KiB".into(), Origin::Environment));
+        assert_eq!(
+            (settings.buffer_size(), settings.copy_threads()),
+            (Some(2 * MIB), Some(0))
+        );
+        assert_eq!(
+            (settings.device(), settings.profile(), settings.strict()),
+            (None, false, true)
+        );
+        assert_eq!(
+            listed("CUHEAP_MIN_SIZE"),
+            ("128 KiB".into(), Origin::Environment)
+        );
         assert_eq!(listed("CUHEAP_DEVICE").1, Origin::Default);
     });
 }
@@ -50,8 +67,14 @@ fn each_mistake_gets_one_line_and_the_default_holds() {
         "did you mean CUHEAP_PINNED_LIMIT?",
     ];
     says(&typed, &lines, || {
-        assert_eq!((settings().policy(), settings().min_size()), (Policy::NoManaged, 64 << 10));
-        assert_eq!((settings().buffer_size(), settings().copy_threads()), (None, None));
+        assert_eq!(
+            (settings().policy(), settings().min_size()),
+            (Policy::NoManaged, 64 << 10)
+        );
+        assert_eq!(
+            (settings().buffer_size(), settings().copy_threads()),
+            (None, None)
+        );
     });
 }
 
@@ -71,7 +94,10 @@ fn code_sets_the_policy_after_the_runtime_has_allocated() {
 fn a_variable_wins_over_code() {
     isolated(PINNED, || {
         configure(Config::new().policy(Policy::NoManaged).copy_threads(3)).unwrap();
-        assert_eq!((settings().policy(), settings().copy_threads()), (Policy::Pinned, Some(3)));
+        assert_eq!(
+            (settings().policy(), settings().copy_threads()),
+            (Policy::Pinned, Some(3))
+        );
     });
 }
 
@@ -81,7 +107,10 @@ fn a_bad_or_late_value_changes_nothing() {
         let _large = filled(MIB, 1);
         let late = configure(Config::new().policy(Policy::Pinned).reserve(MIB)).unwrap_err();
         assert_eq!(late.kind(), ErrorKind::Setting);
-        assert!(late.to_string().contains("too late to change CUHEAP_POLICY"));
+        assert!(
+            late.to_string()
+                .contains("too late to change CUHEAP_POLICY")
+        );
         let bad = configure(Config::new().reserve(MIB).buffer_size(1)).unwrap_err();
         assert!(bad.to_string().contains("CUHEAP_BUFFER_SIZE"));
         assert_eq!(settings().reserve(), 0);
@@ -94,7 +123,11 @@ fn the_reserve_is_pinned_ahead_of_need_and_kept() {
     says(&with(PINNED, &[("CUHEAP_RESERVE", "100M")]), &[], || {
         assert_eq!(counters(Kind::Pinned).reserved, 100 * MIB);
         let blocks = [MIB, 30 * MIB, 60 * MIB].map(|len| filled(len, 1));
-        assert!(blocks.iter().all(|block| kind_of(block.as_ptr()) == Kind::Pinned));
+        assert!(
+            blocks
+                .iter()
+                .all(|block| kind_of(block.as_ptr()) == Kind::Pinned)
+        );
         drop(blocks);
         cuheap::trim();
         let pinned = counters(Kind::Pinned);

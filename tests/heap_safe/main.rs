@@ -40,13 +40,19 @@ fn a_program_that_uses_only_cudarc_stays_right_on_a_pinned_heap() {
 
 #[test]
 fn the_heap_never_calls_the_driver() {
-    isolated(&with(ALL_PINNED, &[SIMULATOR, ("CUHEAP_RESERVE", "8M")]), || {
-        let blocks = [1, MIB, 50 * MIB].map(|len| filled(len, 1));
-        assert_eq!(cuheap::lookup(blocks[2].as_ptr()).unwrap().kind(), Kind::Pinned);
-        drop(blocks);
-        cuheap::trim();
-        assert_eq!(sim::total_calls(), 0);
-    });
+    isolated(
+        &with(ALL_PINNED, &[SIMULATOR, ("CUHEAP_RESERVE", "8M")]),
+        || {
+            let blocks = [1, MIB, 50 * MIB].map(|len| filled(len, 1));
+            assert_eq!(
+                cuheap::lookup(blocks[2].as_ptr()).unwrap().kind(),
+                Kind::Pinned
+            );
+            drop(blocks);
+            cuheap::trim();
+            assert_eq!(sim::total_calls(), 0);
+        },
+    );
 }
 
 #[test]
@@ -59,7 +65,10 @@ fn a_managed_policy_points_to_the_other_constructor() {
 #[test]
 fn a_small_file_size_limit_gives_plain_memory() {
     says(PINNED, &["ftruncate"], || {
-        let limit = libc::rlimit { rlim_cur: 4096, rlim_max: 4096 };
+        let limit = libc::rlimit {
+            rlim_cur: 4096,
+            rlim_max: 4096,
+        };
         // SAFETY: `limit` is valid for reading.
         assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
         assert_eq!(kind_of(filled(10 * MIB, 1).as_ptr()), Kind::Plain);

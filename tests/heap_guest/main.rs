@@ -1,0 +1,185 @@
+//! Pools, allocators, boxes and pinning in place, under somebody else's global allocator.
+
+mod in_place;
+#[allow(dead_code)]
+#[path = "../heap_common/model.rs"]
+mod model;
+
+use std::sync::{Barrier, mpsc};
+use std::thread;
+
+use cuheap::allocator_api2::vec::Vec as VecIn;
+use cuheap::{
+    Config, ErrorKind, Kind, KindStats, Managed, ManagedAlloc, Pinned, PinnedAlloc, Pool,
+};
+use cuheap::{kind_of, lookup};
+use cuheap_support::{isolated, on_simulator, sim};
+
+cuheap_support::init!();
+
+const MIB: usize = 1 << 20;
+const MANAGED: &[(&str, &str)] = &[("CUHEAP_MANAGED_LIMIT", "4G")];
+
+fn counters(kind: Kind) -> KindStats {
+    cuheap::stats().kind(kind)
+}
+
+#[test]
+fn random_sequences_match_a_model_in_every_kind() {
+    for (variables, kind) in [
+        (&[][..], Kind::Plain),
+        (&[], Kind::Pinned),
+        (MANAGED, Kind::Managed),
+    ] {
+        isolated(variables, || {
+            let pool = Pool::new(kind, usize::MAX).unwrap();
+            model::play_on_threads(&pool, Some(kind));
+            cuheap::trim();
+            assert_eq!((pool.stats().live, pool.stats().refusals), (0, 0));
+            assert_eq!((counters(kind).live, counters(kind).reserved), (0, 0));
+            assert!(
+                !on_simulator()
+                    || sim::pinned_bytes() + sim::usage(sim::Memory::Managed).bytes == 0
+            );
+        });
+    }
+}
+
+#[test]
+fn vectors_grow_in_pinned_and_managed_memory() {
+    fn grow(allocator: impl cuheap::allocator_api2::alloc::Allocator, kind: Kind) {
+        let mut vector = VecIn::new_in(allocator);
+        for value in 0..3_000_000u32 {
+            vector.push(value);
+            assert!(!value.is_power_of_two() || kind_of(vector.as_ptr()) == kind);
+        }
+        assert!(vector.iter().copied().eq(0..3_000_000));
+        vector.clear();
+        vector.shrink_to_fit();
+        assert_eq!(counters(kind).live, 0);
+    }
+    isolated(&[], || grow(PinnedAlloc, Kind::Pinned));
+    isolated(MANAGED, || grow(ManagedAlloc, Kind::Managed));
+    isolated(&[("CUHEAP_SIM", "none")], || {
+        grow(PinnedAlloc, Kind::Plain);
+        grow(ManagedAlloc, Kind::Plain);
+    });
+    isolated(&[("CUHEAP_MANAGED_LIMIT", "0")], || {
+        assert!(VecIn::<u8, _>::new_in(ManagedAlloc).try_reserve(1).is_err());
+    });
+}
+
+#[test]
+fn a_pool_keeps_its_own_limit_and_its_blocks_outlive_it() {
+    let pool = Pool::new(Kind::Pinned, 3 * MIB).unwrap();
+    let first = Pinned::<[u8]>::try_zeroed_in(2 * MIB, &pool).unwrap();
+    let refused = Pinned::<[u8]>::try_zeroed_in(2 * MIB, &pool).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::LimitReached);
+    assert!(
+        refused.to_string().contains("pool's limit of 3 MiB"),
+        "{refused}"
+    );
+    drop(first);
+    let mut last = Pinned::<[u8]>::try_zeroed_in(3 * MIB, &pool).unwrap();
+    let stats = pool.stats();
+    assert_eq!(
+        (stats.live, stats.peak, stats.allocations, stats.refusals),
+        (3 * MIB, 3 * MIB, 2, 1)
+    );
+    drop(pool);
+    last.fill(1);
+    assert_eq!(kind_of(last.as_ptr()), Kind::Pinned);
+    assert_eq!(
+        Pool::new(Kind::Device, 1).unwrap_err().kind(),
+        ErrorKind::InvalidArgument
+    );
+}
+
+#[test]
+fn what_sleeping_threads_freed_makes_room_under_the_limit() {
+    isolated(&[("CUHEAP_PINNED_LIMIT", "64M")], || {
+        let (freed, (wake, asleep)) = (&Barrier::new(5), mpsc::channel::<()>());
+        let asleep = &std::sync::Mutex::new(asleep);
+        thread::scope(|threads| {
+            for _ in 0..4 {
+                threads.spawn(move || {
+                    let small =
+                        |index: usize| Pinned::<[u8]>::try_uninit(1 << (index % 17)).unwrap();
+                    drop((0..1200).map(small).collect::<Vec<_>>());
+                    freed.wait();
+                    asleep.lock().unwrap().recv().unwrap_err();
+                });
+            }
+            freed.wait();
+            let large = Pinned::<[u8]>::try_uninit(60 * MIB);
+            drop(wake);
+            assert_eq!(kind_of(large.as_ref().unwrap().as_ptr()), Kind::Pinned);
+            let refused = Pinned::<[u8]>::try_uninit(5 * MIB).unwrap_err();
+            assert_eq!(refused.kind(), ErrorKind::LimitReached);
+            assert!(
+                refused.to_string().contains("CUHEAP_PINNED_LIMIT"),
+                "{refused}"
+            );
+        });
+    });
+}
+
+#[test]
+fn a_limit_below_a_huge_page_can_be_used_to_the_full() {
+    isolated(&[("CUHEAP_PINNED_LIMIT", "1M")], || {
+        drop(Pinned::try_new(1u8).unwrap());
+        assert_eq!(
+            Pinned::<[u8]>::try_zeroed(MIB).unwrap().kind(),
+            Kind::Pinned
+        );
+    });
+}
+
+#[test]
+fn a_million_managed_boxes_take_few_driver_calls() {
+    isolated(MANAGED, || {
+        let boxes: Vec<_> = (0..1_000_000u64)
+            .map(|value| Managed::new([value; 4]))
+            .collect();
+        assert!(counters(Kind::Managed).driver_calls < 100);
+        for (value, held) in (0..).zip(&boxes) {
+            assert_eq!(
+                (held[3], lookup(&held[3]).unwrap().base()),
+                (value, held.as_ptr().cast())
+            );
+        }
+    });
+}
+
+#[test]
+fn a_reserve_set_from_code_is_pinned_at_once() {
+    isolated(&[], || {
+        cuheap::configure(Config::new().reserve(64 * MIB)).unwrap();
+        assert_eq!(counters(Kind::Pinned).reserved, 64 * MIB);
+        let _boxes = [1, 60 * MIB].map(|len| Pinned::<[u8]>::try_uninit(len).unwrap());
+        assert_eq!(counters(Kind::Pinned).driver_calls, 1);
+    });
+}
+
+#[test]
+fn a_failed_driver_call_is_an_error_and_leaks_nothing() {
+    for nth in 1..=12 {
+        isolated(&[("CUHEAP_SIM", "1")], || {
+            drop(Pinned::try_new(0u8).unwrap());
+            let fault = sim::fail_nth_call(nth, 999);
+            drop(Pinned::<[u8]>::try_uninit(20 * MIB));
+            cuheap::trim();
+            drop(fault);
+            drop(Pinned::<[u8]>::try_uninit(20 * MIB).unwrap());
+            cuheap::trim();
+            assert_eq!(
+                (
+                    counters(Kind::Pinned).reserved,
+                    sim::pinned_bytes(),
+                    sim::violations()
+                ),
+                (0, 0, 0)
+            );
+        });
+    }
+}
