@@ -1,6 +1,6 @@
 //! The end of a piece of queued work.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::result;
@@ -27,6 +27,8 @@ struct Event {
     handle: usize,
     gpu: &'static Gpu,
     stream: Option<StreamId>,
+    /// Drawn after the work was queued, and before the event was recorded.
+    serial: u64,
     passed: AtomicBool,
 }
 
@@ -77,10 +79,12 @@ impl Fence {
         stream: sys::CUstream,
         id: Option<StreamId>,
     ) -> Result<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
         let event = Event {
             handle: gpu.take_event()? as usize,
             gpu,
             stream: id,
+            serial: SERIALS.fetch_add(1, Ordering::AcqRel),
             passed: AtomicBool::new(false),
         };
         // SAFETY: both handles are alive and of one context.
@@ -142,12 +146,18 @@ impl Fence {
         self.stream().is_some() && self.stream() == stream.id()
     }
 
+    /// Whether it is sure to pass no earlier than `other`, being later on the same stream.
+    pub(super) fn follows(&self, other: &Self) -> bool {
+        matches!((&*self.0, &*other.0), (Signal::Event(this), Signal::Event(other))
+            if this.stream.is_some() && this.stream == other.stream && this.serial >= other.serial)
+    }
+
     /// Whether a stream can wait for this fence by itself.
     pub(crate) fn is_event(&self) -> bool {
         matches!(*self.0, Signal::Event(_))
     }
 
-    pub(super) fn stream(&self) -> Option<StreamId> {
+    fn stream(&self) -> Option<StreamId> {
         match &*self.0 {
             Signal::Event(event) => event.stream,
             Signal::Host(_) => None,

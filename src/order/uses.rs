@@ -49,9 +49,8 @@ impl Work {
     /// Whether this work, being the newer, can stand for `older` too.
     fn follows(&self, older: &Self) -> bool {
         match (self, older) {
-            (Self::Fenced(new), Self::Fenced(old)) => {
-                new.stream().is_some() && new.stream() == old.stream()
-            }
+            // Threads that share a queue may add their reads in another order than they queued them.
+            (Self::Fenced(new), Self::Fenced(old)) => new.follows(old),
             (Self::OnStream(stream), _) => older.is_on(stream),
             (Self::Anywhere, Self::Anywhere) => true,
             _ => false,
