@@ -72,9 +72,19 @@ pub(crate) fn after(fence: Fence, action: impl FnOnce() + Send + 'static) {
 }
 
 /// Drops `memory` once `work` has ended. It neither blocks nor calls the driver.
-pub(crate) fn release_after(work: Vec<Work>, memory: impl Send + 'static) {
+pub(crate) fn release_after(mut work: Vec<Work>, memory: impl Send + 'static) {
     if !driver::usable() {
         return std::mem::forget((work, memory));
+    }
+    // Work on the host may itself need `reclaim`, which must therefore not find it to wait for.
+    let on_host = |work: &mut Work| matches!(work, Work::Fenced(fence) if !fence.is_event());
+    let on_host: Vec<_> = work.extract_if(.., on_host).collect();
+    if !on_host.is_empty() {
+        return submit(
+            on_host,
+            false,
+            Box::new(move || release_after(work, memory)),
+        );
     }
     let (unseen, mut work): (Vec<_>, Vec<_>) =
         (work.into_iter()).partition(|work| matches!(work, Work::Anywhere));
