@@ -2,6 +2,7 @@
 //!
 //! It polls, because the driver skips stream callbacks after an error.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, OnceLock};
 use std::thread;
@@ -53,7 +54,8 @@ impl Entry {
         if self.releases && self.failed {
             std::mem::forget(self.action);
         } else {
-            (self.action)();
+            // Wakers and allocators are the program's, and their panics must not end the watcher.
+            let _ = panic::catch_unwind(AssertUnwindSafe(self.action));
         }
     }
 }
