@@ -46,8 +46,12 @@ impl Call<'_> {
         let queued = unsafe { self.queue_plan(src, dst, &mut plan, &mut held) };
         let fence = queued.inspect_err(|_| drop(self.stream().synchronize()))?;
         observe::note(self, &plan);
-        if !held.is_empty() || !plan.leases.is_empty() {
-            watcher::release_after(vec![Work::Fenced(fence.clone())], (held, plan.leases));
+        if !plan.leases.is_empty() {
+            // Not a release, which a failure would leak: every later fork would wait for it.
+            watcher::after(fence.clone(), move || drop(plan.leases));
+        }
+        if !held.is_empty() {
+            watcher::release_after(vec![Work::Fenced(fence.clone())], held);
         }
         Ok(fence)
     }
