@@ -3,7 +3,7 @@
 use super::call::Call;
 use super::dma::{self, Held};
 use super::end::{End, Keeper};
-use super::path::{Path, Timing};
+use super::path::{Path, STAGING_THRESHOLD, Timing};
 use super::plan::{Leg, Plan, Span};
 use super::shape::{Direction, Shape, Tape};
 use super::staging::{self, Flow};
@@ -52,6 +52,8 @@ impl Call<'_> {
         }
         if !held.is_empty() {
             watcher::release_after(vec![Work::Fenced(fence.clone())], held);
+            self.queue()
+                .pace(fence.clone(), src.size.min(STAGING_THRESHOLD));
         }
         Ok(fence)
     }

@@ -1,5 +1,6 @@
 //! `Queue` itself. Its copies are in `api`.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, ThreadId};
@@ -12,6 +13,9 @@ use super::path::Path;
 use super::staging::SLOTS;
 use crate::order::{Fence, Gpu, Stream, lock};
 use crate::{Result, driver};
+
+/// With more pinned bytes than this in a queue's small copies, the next waits for the oldest.
+const MOST_SMALL_BYTES: usize = 32 << 20;
 
 /// An ordered line of GPU work on one cudarc stream. Clones are the same queue.
 ///
@@ -36,6 +40,15 @@ struct Inner {
     side_streams: OnceLock<Vec<Stream>>,
     /// Downloads that are finishing on other threads, and those that failed there.
     errands: Mutex<Vec<Fence>>,
+    small_copies: Mutex<SmallCopies>,
+}
+
+/// Asynchronous copies that have pinned memory of their own, outside the ring.
+#[derive(Default)]
+struct SmallCopies {
+    /// Oldest first, each with its part of `bytes`.
+    unfinished: VecDeque<(Fence, usize)>,
+    bytes: usize,
 }
 
 impl Queue {
@@ -66,6 +79,7 @@ impl Queue {
             last_path: AtomicCell::new(None),
             side_streams: OnceLock::new(),
             errands: Mutex::default(),
+            small_copies: Mutex::default(),
         }))
     }
 
@@ -136,6 +150,21 @@ impl Queue {
         let mut errands = lock(&self.0.errands);
         errands.retain(|errand| !errand.has_passed());
         errands.push(fence);
+    }
+
+    /// Counts `bytes` as pinned until `fence` passes, and slows a caller that gets far ahead.
+    pub(super) fn pace(&self, fence: Fence, bytes: usize) {
+        let copies = &mut *lock(&self.0.small_copies);
+        copies.unfinished.push_back((fence, bytes));
+        copies.bytes += bytes;
+        while let Some((oldest, bytes)) = copies.unfinished.front()
+            && (oldest.has_passed() || copies.bytes > MOST_SMALL_BYTES)
+        {
+            // A failure is for that copy's own handle to report.
+            let _ = oldest.wait();
+            copies.bytes -= bytes;
+            copies.unfinished.pop_front();
+        }
     }
 
     /// The context must be current.
