@@ -1,5 +1,7 @@
 //! Carries out a plan.
 
+use smallvec::SmallVec;
+
 use super::call::Call;
 use super::dma::{self, Held};
 use super::end::{End, Keeper};
@@ -144,8 +146,19 @@ pub(super) unsafe fn stage_and_wait(
     if unsafe { staging::run(stream, tape, Flow::Memory(direction), &mut |_| ()) }? {
         return Ok(Path::Pageable);
     }
+    // The driver's copy must not run out of a registration, which the plan may not have seen.
+    let mut runs = SmallVec::new();
+    tape.for_each_run(0..tape.len(), |_, mut run| {
+        while run.len > 0 {
+            let host = run.host(direction) as usize;
+            let pinned = driver::describe(host).map(|found| found.range.end - host);
+            let len = pinned.map_or(run.len, |pinned| pinned.min(run.len));
+            runs.push(run.part(0, len));
+            run = run.part(len, run.len - len);
+        }
+    });
     // SAFETY: as above.
-    unsafe { dma::pageable(stream, tape.shape(), direction) }.map(|()| Path::NoStagingMemory)
+    unsafe { dma::pageable(stream, &Shape::Runs(runs), direction) }.map(|()| Path::NoStagingMemory)
 }
 
 /// Moves managed pages in bulk to where they are needed next, rather than fault by fault.
