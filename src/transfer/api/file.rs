@@ -102,7 +102,11 @@ impl<'a> FileLoad<'a> {
         runs.sort_unstable_by_key(|run| run.src);
         runs.retain(|run| run.len > 0);
         let tape = Tape::new(Shape::Runs(runs.into()));
-        let mut report = |done: usize| progress(done as u64, tape.len() as u64);
+        let mut report = |done: usize| {
+            // The callback may make another context current, and the guard undoes that.
+            let _bound = gpu.bind();
+            progress(done as u64, tape.len() as u64);
+        };
 
         call.order(ranges.iter().map(|(_, end)| end), Timing::Blocking)?;
         let mut path = Path::Pageable;
