@@ -74,7 +74,7 @@ impl<'q> Call<'q> {
                             result::ctx::synchronize()?;
                         }
                     } else if !owner.context().is_managing_stream_synchronization()
-                        && let Some(line) = self.line_of(owner)
+                        && let Some(line) = self.line_of(owner, Timing::Blocking)
                     {
                         let gpu = Gpu::of(owner.context());
                         let tail = gpu
@@ -119,7 +119,7 @@ impl<'q> Call<'q> {
         let is_created = owner.cu_stream() as usize > Stream::PER_THREAD as usize;
         let event_guards_free =
             event.is_some() && same_context && is_created && access == Access::Write;
-        let line = self.line_of(owner);
+        let line = self.line_of(owner, Timing::Queued);
         if !event_guards_free && let Some(line) = line {
             fence.hold_back(line)?;
         }
@@ -140,13 +140,17 @@ impl<'q> Call<'q> {
     }
 
     /// The stream that stands for `owner` on this thread, or None if that is this call's own.
-    fn line_of(&self, owner: &CudaStream) -> Option<sys::CUstream> {
+    /// `Timing::Queued` asks for one that the slice's later uses come after, on any thread.
+    fn line_of(&self, owner: &CudaStream, timing: Timing) -> Option<sys::CUstream> {
         let is_own = self.stream().is(owner);
         if owner.cu_stream() != Stream::PER_THREAD {
             return (!is_own).then(|| owner.cu_stream());
         }
-        // The slice may come from any thread's stream. The default stream is ordered with them all.
-        (!is_own || !self.queue.was_made_on_this_thread()).then(ptr::null_mut)
+        // The slice may come from, or go to, any thread's stream. The default stream is ordered with
+        // them all.
+        let stays_here =
+            is_own && timing == Timing::Blocking && self.queue.was_made_on_this_thread();
+        (!stays_here).then(ptr::null_mut)
     }
 
     /// Whether streams that leave no events behind may be using a slice of `owner`.
