@@ -9,8 +9,8 @@ use cudarc::driver::{CudaEvent, CudaStream, result, sys};
 use super::end::{End, Keeper};
 use super::path::Timing;
 use super::queue::Queue;
-use crate::Result;
 use crate::order::{Access, Bound, Fence, Gpu, Stream, Work};
+use crate::{Error, ErrorKind, Result};
 
 /// While it lives, the queue's context is current, and the stream is known not to be capturing.
 pub(crate) struct Call<'q> {
@@ -67,6 +67,10 @@ impl<'q> Call<'q> {
                 Keeper::Cudarc { owner, .. } => {
                     // cudarc has queued the waits for its own events, and parks their errors.
                     self.queue.context().check_err()?;
+                    if let Some(line) = self.line_of(owner, timing) {
+                        let _bound = Gpu::of(owner.context()).bind()?;
+                        refuse_capturing_owner(line)?;
+                    }
                     if timing == Timing::Blocking && self.may_have_unseen_work(owner) {
                         let gpu = Gpu::of(owner.context());
                         if wait_for_gpu.replace(gpu.raw()) != Some(gpu.raw()) {
@@ -159,5 +163,21 @@ impl<'q> Call<'q> {
         // A thread that has a context uses CUDA by other means, maybe through another cudarc object.
         (self.queue.is_opened() && self.bound.found_context())
             || (context.is_in_multi_stream_mode() && !context.is_event_tracking())
+    }
+}
+
+/// Ordering against a capturing stream would ruin its capture. Its context must be current.
+fn refuse_capturing_owner(stream: sys::CUstream) -> Result<()> {
+    // The default stream's answer while a stream that it is ordered with captures.
+    const IMPLICIT: sys::CUresult = sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    // SAFETY: the slice keeps its stream alive.
+    match unsafe { result::stream::is_capturing(stream) } {
+        Ok(sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE) => Ok(()),
+        Err(error) if error.0 != IMPLICIT => Err(error.into()),
+        _ => Err(Error::new(
+            ErrorKind::Capturing,
+            "the slice belongs to a stream that a CUDA graph capture has taken over; make the call \
+             outside the capture, or use a `Device` box",
+        )),
     }
 }
