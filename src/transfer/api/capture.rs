@@ -2,6 +2,7 @@
 
 use super::{require_same_length, whole};
 use crate::counters::Route;
+use crate::order::Gpu;
 use crate::transfer::dma;
 use crate::transfer::end::{Destination, Source};
 use crate::transfer::path::Timing;
@@ -25,8 +26,11 @@ impl Queue {
         let gpu = self.line().gpu();
         let _bound = gpu.bind()?;
         // cudarc gives an address only with waits on some stream, and a capture would refuse them.
-        let aside = self.context().per_thread_stream();
-        let (src, dst) = (src.as_end(&aside), dst.as_end_mut(&aside));
+        let aside = Gpu::open(gpu.ordinal())?;
+        let (src, dst) = {
+            let _cudarc_binds_its_own = gpu.bind()?;
+            (src.as_end(aside), dst.as_end_mut(aside))
+        };
         let plan = Plan::new(gpu, (&src, &dst), whole(&src, &dst), Timing::Queued)?;
         let path = plan.path();
         let is_bare = matches!(path.route(), Route::Direct | Route::DeviceToDevice);
