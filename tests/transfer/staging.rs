@@ -1,0 +1,184 @@
+//! The ring and its helper threads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cuheap::{Device, Kind, Path, Queue, stats};
+use cuheap_support::{random, sim};
+
+use crate::common::*;
+
+fn most_pinned() -> usize {
+    stats().kind(Kind::Pinned).peak_reserved
+}
+
+/// The scheduler's state letter for each helper thread.
+fn helpers() -> Vec<char> {
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+    let lines =
+        tasks.filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("stat")).ok());
+    lines
+        .filter_map(|line| line.split_once("(cuheap-copy) ")?.1.chars().next())
+        .collect()
+}
+
+fn round_trip(queue: &Queue, seed: u64, len: usize) {
+    let bytes = random::bytes(seed, len);
+    assert_same(
+        &queue.download(&queue.upload(&bytes).unwrap()).unwrap(),
+        &bytes,
+    );
+}
+
+#[test]
+fn helpers_start_on_first_need_and_sleep_when_idle() {
+    alone_with(&[("CUHEAP_COPY_THREADS", "3")], || {
+        let queue = queue();
+        round_trip(&queue, 1, 1000);
+        assert_eq!((helpers(), most_pinned()), (vec![], 0));
+        round_trip(&queue, 2, 4 * MIB);
+        eventually("three helpers sleep", || helpers() == ['S'; 3]);
+    });
+}
+
+#[test]
+fn a_process_on_one_core_gets_no_helpers() {
+    alone(|queue| {
+        // SAFETY: the set is plain data, and has the size given.
+        unsafe {
+            let mut cores = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&cores), &cores), 0);
+        }
+        round_trip(&queue, 1, 4 * MIB);
+        assert_eq!(
+            (queue.last_path(), helpers()),
+            (Some(Path::Pageable), vec![])
+        );
+    });
+}
+
+#[test]
+fn uploads_that_pile_up_on_a_slow_stream_slow_the_caller_and_take_no_more_memory() {
+    for (count, len) in [(500, scaled(32 * MIB, MIB)), (3000, 200 * KIB)] {
+        alone(|queue| {
+            let bytes = Arc::new(random::bytes(1, len));
+            let mut on_gpu = Device::unwritten(&queue, len).unwrap();
+            stall(&queue, LONG);
+            let stalled = queue.stream().record_event(None).unwrap();
+            for _ in 0..count {
+                queue.upload_async(bytes.clone(), &mut on_gpu).unwrap();
+            }
+            assert!(most_pinned() <= 128 * MIB, "{}", stats());
+            assert!(stalled.is_complete());
+            assert_same(&queue.download(&on_gpu).unwrap(), &bytes);
+        });
+    }
+}
+
+#[test]
+fn two_gibibytes_and_a_byte_need_only_the_ring() {
+    alone(|queue| {
+        let len = 2048 * MIB + 1;
+        // Untouched pages of zeros cost no memory.
+        let mut bytes = vec![0u8; len];
+        let marks = (0..len).step_by(64 * MIB);
+        marks
+            .clone()
+            .for_each(|at| bytes[at] = (at / (64 * MIB)) as u8 + 1);
+        let on_gpu = queue.upload(&bytes).unwrap();
+        assert!(most_pinned() <= 64 * MIB, "{}", stats());
+        assert_eq!(stats().kind(Kind::Plain).peak_reserved, 0);
+        for at in marks {
+            let around = at.saturating_sub(9)..at + 1;
+            assert_eq!(
+                queue.download(&on_gpu.slice(around.clone())).unwrap(),
+                bytes[around]
+            );
+        }
+    });
+}
+
+#[test]
+fn stalled_streams_leave_lanes_for_a_blocking_copy() {
+    alone_with(&[("CUHEAP_BUFFER_SIZE", "256K")], || {
+        let free = queue();
+        let slow: Vec<_> = (0..7).map(|_| free.sibling().unwrap()).collect();
+        let mut targets: Vec<_> = slow
+            .iter()
+            .map(|_| Device::unwritten(&free, 256 * KIB).unwrap())
+            .collect();
+        let mut spare = Device::unwritten(&free, MIB).unwrap();
+        stall(&slow[0], 2 * LONG);
+        let stalled = slow[0].stream().record_event(None).unwrap();
+        std::thread::scope(|scope| {
+            for (queue, target) in slow.iter().zip(&mut targets) {
+                queue.wait_for(&slow[0]).unwrap();
+                scope.spawn(|| queue.upload_async(vec![1u8; 256 * KIB], target).unwrap());
+            }
+            std::thread::sleep(5 * BRIEF);
+            free.copy(&vec![2u8; MIB], &mut spare).unwrap();
+            assert_eq!(free.last_path(), Some(Path::Pageable));
+            assert!(!stalled.is_complete());
+        });
+        targets
+            .iter()
+            .for_each(|target| assert_all(&free.download(target).unwrap(), 1));
+    });
+}
+
+#[test]
+fn more_callers_than_lanes_take_turns() {
+    alone_with(&[("CUHEAP_BUFFER_SIZE", "1M")], || {
+        let shared = queue();
+        std::thread::scope(|scope| {
+            for seed in 0..12 {
+                let queue = if seed % 2 == 0 {
+                    shared.clone()
+                } else {
+                    shared.sibling().unwrap()
+                };
+                // One copy is long enough to give its lane up on the way.
+                let (rounds, len) = if seed == 1 {
+                    (1, 140 * MIB)
+                } else {
+                    (scaled(40, 8), 4 * MIB + 1)
+                };
+                scope.spawn(move || (0..rounds).for_each(|_| round_trip(&queue, seed, len)));
+            }
+        });
+        assert!(most_pinned() <= 64 * MIB, "{}", stats());
+    });
+}
+
+#[test]
+fn staging_keeps_within_the_pinned_limit() {
+    for (limit, bytes, path) in [
+        ("0", 0, Path::NoStagingMemory),
+        ("8M", 8 * MIB, Path::Pageable),
+    ] {
+        alone_with(&[("CUHEAP_PINNED_LIMIT", limit)], || {
+            let queue = queue();
+            round_trip(&queue, 1, 20 * MIB);
+            assert_eq!(queue.last_path(), Some(path));
+            assert!(most_pinned() <= bytes);
+        });
+    }
+}
+
+#[test]
+fn staging_resumes_once_the_driver_pins_again() {
+    alone_with(&[("CUHEAP_SIM_MAX_PIN_BYTES", "0")], || {
+        let queue = queue();
+        round_trip(&queue, 1, MIB);
+        assert_eq!(queue.last_path(), Some(Path::NoStagingMemory));
+        sim::refuse_pins_above(usize::MAX);
+        eventually("a copy is staged", || {
+            std::thread::sleep(Duration::from_millis(100));
+            round_trip(&queue, 2, MIB);
+            queue.last_path() == Some(Path::Pageable)
+        });
+        cuheap::trim();
+        assert_eq!(sim::pinned_bytes(), 0);
+    });
+}
