@@ -42,7 +42,7 @@ fn no_call_changes_the_context() {
         let _ = queue.download(&slice).unwrap();
         let () = other.copy_pieces(&pinned, &mut slice, &pieces).unwrap();
         let () = other.copy_2d(&boxed, Rect::new(0..3, 0..2, 5), &mut host, Rect::dense(3, 2)).unwrap();
-        let _ = other.copy_async(&slice, &mut pinned).unwrap();
+        let () = drop(other.copy_async(&slice, &mut pinned).unwrap());
         let _ = pinned.try_read().is_ok() | (pinned[0] == 0);
         let transfer = other.upload_async(host, &mut boxed).unwrap();
         let _ = transfer.is_done();
@@ -54,7 +54,7 @@ fn no_call_changes_the_context() {
         let _ = Queue::open(99).unwrap_err();
         let _ = cuheap::kind_of(&file);
         let () = queue.synchronize().unwrap();
-        let _ = other.copy_async(&pinned, &mut boxed).unwrap();
+        let () = drop(other.copy_async(&pinned, &mut boxed).unwrap());
         let () = drop((boxed, pinned));
         let () = drop((queue, other));
         let () = cuheap::trim();

@@ -101,7 +101,9 @@ fn two_gibibytes_and_a_byte_need_only_the_ring() {
 
 #[test]
 fn stalled_streams_leave_lanes_for_a_blocking_copy() {
-    alone_with(&[("CUHEAP_BUFFER_SIZE", "256K")], || {
+    // With its default of 8 hardware queues, the driver may put two of these streams in one.
+    let connections = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    alone_with(&[("CUHEAP_BUFFER_SIZE", "256K"), connections], || {
         let free = queue();
         let slow: Vec<_> = (0..7).map(|_| free.sibling().unwrap()).collect();
         let mut targets: Vec<_> = slow
