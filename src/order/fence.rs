@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::gpu::out_of_reach;
+use super::exit::out_of_reach;
 use super::stream::StreamId;
 use super::{Gpu, Stream};
 use crate::Result;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, result};
 
+use super::exit::{out_of_reach, unless_exiting};
 use super::lock;
 use crate::driver::{self, RelaxedCapture};
 use crate::{Error, ErrorKind, Result};
@@ -172,17 +173,9 @@ impl Gpu {
     pub(crate) fn unless_dead(&self, body: impl FnOnce()) {
         let _running = self.callbacks.read();
         if self.failure.get().is_none() {
-            body();
+            let _ = unless_exiting(body);
         }
     }
-}
-
-#[cold]
-pub(super) fn out_of_reach() -> Error {
-    Error::new(
-        ErrorKind::NoDriver,
-        "the GPU cannot be used in a forked child or once the process is exiting",
-    )
 }
 
 /// Puts the caller's current context back on drop. While it lives, this thread's driver calls

@@ -1,11 +1,13 @@
 //! Ordering: which queued work uses which memory, and how to come after it.
 
+mod exit;
 mod fence;
 mod gpu;
 mod stream;
 mod uses;
 pub(crate) mod watcher;
 
+pub(crate) use exit::unless_exiting;
 pub(crate) use fence::Fence;
 pub(crate) use gpu::{Bound, Gpu, PerGpu};
 pub(crate) use stream::Stream;

@@ -13,7 +13,7 @@ use super::path::Path;
 use super::plan::{Leg, Plan, Span};
 use super::shape::{Direction, Shape, Tape};
 use crate::buffer::DeviceMemory;
-use crate::order::{Access, Fence, PerGpu, Stream, Work, watcher};
+use crate::order::{Access, Fence, PerGpu, Stream, Work, unless_exiting, watcher};
 use crate::{ErrorKind, Result, driver};
 
 const THRESHOLD: usize = 128 << 20;
@@ -101,7 +101,7 @@ impl Snapshot {
             watcher::errand(move || {
                 let _permit = driver::permit();
                 // SAFETY: by the caller's promise.
-                let outcome = unsafe { self.stage() };
+                let outcome = unless_exiting(|| unsafe { self.stage() }).flatten();
                 drop(self);
                 done.open(outcome);
             });

@@ -310,3 +310,34 @@ fn exit_with_queued_copies_is_silent() {
         }
     }
 }
+
+#[test]
+fn a_buffer_that_comes_back_during_exit_is_no_longer_written() {
+    /// Stands for the exit handlers of other libraries, which run after cuheap's.
+    extern "C" fn linger() {
+        std::thread::sleep(15 * BRIEF);
+    }
+
+    for len in [64 * MIB, 128 * MIB] {
+        cuheap_support::isolated(&[], || {
+            // SAFETY: the handler only sleeps.
+            unsafe { libc::atexit(linger) };
+            let queue = queue();
+            let on_gpu = Device::<[u8]>::unwritten(&queue, len).unwrap();
+            queue.synchronize().unwrap();
+            let pages = memmap2::MmapMut::map_anon(len).unwrap();
+            let first = pages.as_ptr().addr();
+            let transfer = queue.download_async(&on_gpu, pages).unwrap();
+            eventually("the copy is under way", || {
+                let mut resident = 0;
+                // SAFETY: this only asks about a page, and writes one byte.
+                unsafe { libc::mincore(first as _, 1, &mut resident) };
+                resident & 1 == 1
+            });
+            std::thread::spawn(move || {
+                while !transfer.is_done() {}
+                drop(transfer.wait());
+            });
+        });
+    }
+}
