@@ -10,12 +10,14 @@ use super::end::{End, Keeper};
 use super::path::Timing;
 use super::queue::Queue;
 use crate::order::{Access, Bound, Fence, Gpu, Stream, Work};
+use crate::profile::Cause;
 use crate::{Error, ErrorKind, Result};
 
 /// While it lives, the queue's context is current, and the stream is known not to be capturing.
 pub(crate) struct Call<'q> {
     queue: &'q Queue,
     site: &'static Location<'static>,
+    cause: Cause,
     bound: Bound,
 }
 
@@ -26,7 +28,26 @@ impl<'q> Call<'q> {
         let bound = queue.line().gpu().bind()?;
         queue.line().refuse_capture()?;
         let site = Location::caller();
-        Ok(Self { queue, site, bound })
+        Ok(Self {
+            queue,
+            site,
+            cause: Cause::Explicit,
+            bound,
+        })
+    }
+
+    /// Makes the profile show this call's copies under another line, and say why they were made.
+    #[inline]
+    pub(crate) fn on_behalf_of(self, site: &'static Location<'static>, cause: Cause) -> Self {
+        Self {
+            site,
+            cause,
+            ..self
+        }
+    }
+
+    pub(super) fn cause(&self) -> Cause {
+        self.cause
     }
 
     pub(crate) fn queue(&self) -> &'q Queue {

@@ -24,7 +24,7 @@ impl Call<'_> {
     /// ends unless they are bare host memory.
     pub(crate) unsafe fn copy(&self, src: &End, dst: &End, shape: Shape) -> Result<()> {
         let mut plan = self.prepare(src, dst, shape, Timing::Blocking)?;
-        let mut held = Held::default();
+        let (mut held, watch) = (Held::default(), observe::start(self));
         let queued = plan.legs.iter_mut().try_for_each(|leg| {
             // SAFETY: by the caller's promise, and the wait below outlasts the copy.
             unsafe { self.run_leg(leg, plan.span, Timing::Blocking, &mut held) }
@@ -33,7 +33,7 @@ impl Call<'_> {
             Span::Host => queued?,
             _ => queued.and(self.stream().synchronize())?,
         }
-        observe::note(self, &plan);
+        observe::note(self, watch, Some(src), &plan, None);
         Ok(())
     }
 
@@ -43,11 +43,11 @@ impl Call<'_> {
     /// As for [`copy`](Self::copy). Bare host memory stays borrowed until the fence has ended.
     pub(crate) unsafe fn queue_copy(&self, src: &End, dst: &End, shape: Shape) -> Result<Fence> {
         let mut plan = self.prepare(src, dst, shape, Timing::Queued)?;
-        let mut held = Held::default();
+        let (mut held, watch) = (Held::default(), observe::start(self));
         // SAFETY: by the caller's promise.
         let queued = unsafe { self.queue_plan(src, dst, &mut plan, &mut held) };
         let fence = queued.inspect_err(|_| drop(self.stream().synchronize()))?;
-        observe::note(self, &plan);
+        observe::note(self, watch, Some(src), &plan, Some(&fence));
         if !plan.leases.is_empty() {
             // Not a release, which a failure would leak: every later fork would wait for it.
             watcher::after(fence.clone(), move || drop(plan.leases));

@@ -109,7 +109,7 @@ impl<'a> FileLoad<'a> {
         };
 
         call.order(ranges.iter().map(|(_, end)| end), Timing::Blocking)?;
-        let mut path = Path::Pageable;
+        let (mut path, watch) = (Path::Pageable, observe::start(&call));
         // SAFETY: the destinations are borrowed exclusively, and both ways wait for their copies.
         unsafe {
             if !staging::run(stream, &tape, Flow::File(self.file), &mut report)? {
@@ -122,14 +122,12 @@ impl<'a> FileLoad<'a> {
             shape: tape.shape().clone(),
         };
         let (span, leases) = (Span::Link(Direction::Up), Vec::new());
-        observe::note(
-            &call,
-            &Plan {
-                span,
-                legs: [leg].into(),
-                leases,
-            },
-        );
+        let plan = Plan {
+            span,
+            legs: [leg].into(),
+            leases,
+        };
+        observe::note(&call, watch, None, &plan, None);
         Ok(())
     }
 }
