@@ -9,7 +9,7 @@ mod call;
 mod dma;
 mod end;
 mod execute;
-mod observe;
+pub(crate) mod observe;
 mod path;
 mod plan;
 mod queue;
@@ -21,3 +21,9 @@ pub use api::{Failed, FileLoad, Piece, Rect, Transfer, TransferScope};
 pub use end::{Destination, Owned, Source, Tracked};
 pub use path::Path;
 pub use queue::Queue;
+
+pub(crate) use call::Call;
+pub(crate) use end::{End, Keeper};
+pub(crate) use path::Timing;
+pub(crate) use plan::require_own;
+pub(crate) use shape::{Direction, Rows, Run, Shape};

@@ -138,8 +138,8 @@ impl Drop for Started {
 
 /// Starts copies of memory that is borrowed until the end of [`Queue::scope`].
 pub struct TransferScope<'scope, 'env: 'scope> {
-    queue: &'env Queue,
-    started: &'scope Started,
+    pub(crate) queue: &'env Queue,
+    pub(crate) started: &'scope Started,
     _invariant: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
