@@ -1,1 +1,30 @@
-//! The offload layer.
+//! The data environment: which host data has a mirror on a GPU, and kernels that find it.
+//!
+//! A `table` holds each GPU's `mapping`s by host address. `construct` carries out the two halves of
+//! a list of `clause`s on it, for regions, `enter`, `exit` and `Mapped` alike. A `launch` has each
+//! `argument` resolved through it.
+
+mod argument;
+pub mod clause;
+mod construct;
+mod fault;
+mod host_range;
+mod launch;
+mod lend;
+mod mapped;
+mod mapping;
+mod range_set;
+mod region;
+mod resolve;
+mod scoped;
+mod table;
+mod update;
+
+pub use argument::{Input, Linked, Output};
+pub use launch::Launch;
+pub use mapped::Mapped;
+pub use scoped::InFlight;
+pub use table::MappingInfo;
+
+/// The line of the user's program that made a call.
+type Site = &'static std::panic::Location<'static>;

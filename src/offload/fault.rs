@@ -1,0 +1,99 @@
+//! The errors of the data environment. Each names the range, the call site and the cure.
+
+use std::ops::Range;
+
+use super::Site;
+use super::host_range::HostRange;
+use super::mapping::Mapping;
+use crate::{Error, ErrorKind, backing, config};
+
+const WAYS_IN: &str = "`Queue::region`, `Mapped` or `Queue::enter`";
+
+fn is_on_stack(host: &HostRange) -> bool {
+    backing::is_stack(host.start as usize)
+}
+
+#[cold]
+pub(super) fn not_present(site: Site, host: &HostRange, ordinal: usize) -> Error {
+    let cure = if is_on_stack(host) {
+        "it is on the stack, which is never managed memory: map it with `Queue::region`, or move \
+         it to a `Vec`"
+            .to_owned()
+    } else if config::settings().strict() && host.is_managed() {
+        format!("it is managed memory, but CUHEAP_STRICT is set: map it with {WAYS_IN}")
+    } else {
+        format!("map it first with {WAYS_IN}")
+    };
+    let message = format_args!("{site}: {host} is not present on GPU {ordinal}; {cure}");
+    Error::new(ErrorKind::NotPresent, message)
+}
+
+#[cold]
+pub(super) fn not_managed(site: Site, host: &HostRange) -> Error {
+    let cure = match is_on_stack(host) {
+        true => "it is on the stack: move it to a `Managed` box, or to a managed heap",
+        false => "use a `Managed` box, or `Heap::driver_visible` with CUHEAP_POLICY=managed",
+    };
+    let message = format_args!(
+        "{site}: a kernel is to follow the pointers in {host}, which is not managed memory; {cure}"
+    );
+    Error::new(ErrorKind::NotPresent, message)
+}
+
+#[cold]
+pub(super) fn partly_present(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
+    let message = format_args!(
+        "{site}: {host} is only partly present: it overlaps {mapping}; a mapping never grows, so \
+         map the whole range first, or name a part that lies inside it"
+    );
+    Error::new(ErrorKind::PartlyPresent, message)
+}
+
+#[cold]
+pub(super) fn never_written(site: Site, gap: Range<u64>, mapping: &Mapping) -> Error {
+    let gap = HostRange {
+        start: gap.start,
+        size: (gap.end - gap.start) as usize,
+        ..mapping.host
+    };
+    let message = format_args!(
+        "{site}: the mirror of {gap} is read, but nothing has written it since {mapping} was made \
+         without an upload; map it with `copy` or `copy_in`, call `update_device`, or first pass \
+         it to a kernel with `write`"
+    );
+    Error::new(ErrorKind::NeverWritten, message)
+}
+
+#[cold]
+pub(super) fn stale(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
+    let message = format_args!(
+        "{site}: {host} overlaps {mapping}, whose host block has since been freed or moved, so \
+         its mirror is now discarded; call `exit` before the data is dropped or grown, or keep it \
+         in a `Mapped`"
+    );
+    Error::new(ErrorKind::StaleMapping, message)
+}
+
+#[cold]
+pub(super) fn untracked(site: Site, host: &HostRange) -> Error {
+    let place = if is_on_stack(host) {
+        "on the stack"
+    } else {
+        "not in a block of cuheap's"
+    };
+    let message = format_args!(
+        "{site}: `enter` cannot map {host}: it is {place}, so cuheap would not see it being freed; \
+         map it with `Queue::region` or `Mapped`, or keep it on the heap with `cuheap::Heap` as \
+         the global allocator"
+    );
+    Error::new(ErrorKind::Untracked, message)
+}
+
+#[cold]
+pub(super) fn misaligned(site: Site, host: &HostRange, align: usize, mapping: &Mapping) -> Error {
+    let message = format_args!(
+        "{site}: {host} needs an alignment of {align}, which its place in the mirror of {mapping} \
+         lacks; start the mapping at an address with that alignment"
+    );
+    Error::new(ErrorKind::InvalidArgument, message)
+}

@@ -1,0 +1,278 @@
+//! Kernel launches.
+
+use std::panic::Location;
+use std::sync::{Arc, MutexGuard};
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use smallvec::SmallVec;
+
+use super::Site;
+use super::argument::{Argument, Input, Linked, Mode, Output};
+use super::mapping::{Mapping, State, overlap};
+use super::resolve::{Place, Resolved};
+use super::table::Table;
+use crate::order::Access;
+use crate::profile::Cause;
+use crate::transfer::{Call, Timing, observe};
+use crate::{Queue, Result};
+
+/// With no more pointer arguments than this, a launch keeps its lists on the stack.
+const USUAL: usize = 8;
+
+impl Queue {
+    /// Begins the argument list of a kernel. Add one argument for each parameter, in order.
+    ///
+    /// ```no_run
+    /// use cuheap::cudarc::driver::LaunchConfig;
+    ///
+    /// # fn run(queue: &cuheap::Queue, saxpy: &cuheap::cudarc::driver::CudaFunction) -> cuheap::Result<()> {
+    /// let (x, mut y) = (vec![2.0f32; 1000], vec![1.0f32; 1000]);
+    /// let grid = LaunchConfig::for_num_elems(1000);
+    /// // SAFETY: the kernel takes (u64, f32, *const f32, *mut f32), and stays within 1,000 elements.
+    /// unsafe { queue.launch(saxpy).arg(1000u64).arg(2.0f32).read(&x).read_write(&mut y).run(grid) }?;
+    /// assert_eq!(y[0], 5.0);
+    /// # Ok(()) }
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn launch<'a>(&'a self, function: &'a CudaFunction) -> Launch<'a> {
+        Launch {
+            queue: self,
+            function,
+            site: Location::caller(),
+            values: SmallVec::new(),
+            parameters: SmallVec::new(),
+            pointers: SmallVec::new(),
+        }
+    }
+}
+
+/// A kernel and its arguments, from [`Queue::launch`].
+///
+/// | Data | The kernel gets |
+/// |---|---|
+/// | device memory | its address |
+/// | present host data | the address of its mirror; nothing is copied |
+/// | managed memory | its address, after a prefetch |
+/// | other host data | a temporary, copied in before the kernel and out after it |
+/// | empty | null |
+///
+/// The kernel comes after the work, on any queue, that writes what it reads or uses what it writes.
+#[must_use = "nothing is launched until `run` is called"]
+pub struct Launch<'a> {
+    queue: &'a Queue,
+    function: &'a CudaFunction,
+    site: Site,
+    /// The bytes of the parameters, each from the start of a word.
+    values: SmallVec<[u64; 2 * USUAL]>,
+    /// For each parameter, its index in `values`.
+    parameters: SmallVec<[usize; 2 * USUAL]>,
+    /// Each with the index in `values` that `run` fills in.
+    pointers: SmallVec<[(usize, Argument<'a>); USUAL]>,
+}
+
+impl<'a> Launch<'a> {
+    /// Adds a value: a number, or a plain struct.
+    #[inline]
+    pub fn arg<T: Pod>(&mut self, value: T) -> &mut Self {
+        let start = self.values.len();
+        self.parameters.push(start);
+        (0..size_of::<T>().div_ceil(8).max(1)).for_each(|_| self.values.push(0));
+        let room: &mut [u8] = bytemuck::cast_slice_mut(&mut self.values[start..]);
+        room[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        self
+    }
+
+    /// Adds a pointer to data that the kernel only reads.
+    #[inline]
+    pub fn read<S: ?Sized + Input>(&mut self, data: &'a S) -> &mut Self {
+        self.pointer(data.as_input())
+    }
+
+    /// Adds a pointer to data that the kernel overwrites, all of it, and does not read first.
+    #[inline]
+    pub fn write<D: ?Sized + Output>(&mut self, data: &'a mut D) -> &mut Self {
+        let mut argument = data.as_output();
+        argument.is_read = false;
+        self.pointer(argument)
+    }
+
+    /// Adds a pointer to data that the kernel reads and writes, or writes only in part.
+    #[inline]
+    pub fn read_write<D: ?Sized + Output>(&mut self, data: &'a mut D) -> &mut Self {
+        self.pointer(data.as_output())
+    }
+
+    /// Adds a pointer to managed memory that holds values of any type, such as a `Vec<Vec<f32>>`.
+    /// The kernel may read them, and what they point to. Nothing is copied, so it is an error if
+    /// `data` is not managed.
+    pub fn read_linked<L: ?Sized + Linked>(&mut self, data: &'a L) -> &mut Self {
+        self.pointer(Argument::linked(data))
+    }
+
+    /// As [`read_linked`](Self::read_linked), for a kernel that writes too.
+    pub fn read_write_linked<L: ?Sized + Linked>(&mut self, data: &'a mut L) -> &mut Self {
+        self.pointer(Argument::linked_mut(data))
+    }
+
+    /// Makes it an error, and not an implicit copy, if the argument just added is absent.
+    #[inline]
+    pub fn present(&mut self) -> &mut Self {
+        self.instead_of_copying(Mode::RequirePresent)
+    }
+
+    /// Lets the kernel reach the argument just added across the link, with no copy, if it is pinned
+    /// and has no mirror. That suits data which the kernel touches once, or only in part.
+    pub fn in_place(&mut self) -> &mut Self {
+        self.instead_of_copying(Mode::InPlace)
+    }
+
+    #[inline]
+    fn instead_of_copying(&mut self, mode: Mode) -> &mut Self {
+        if let Some((slot, argument)) = self.pointers.last_mut()
+            && self.parameters.last() == Some(slot)
+            && argument.mode == Mode::Copy
+        {
+            argument.mode = mode;
+        }
+        self
+    }
+
+    #[inline]
+    fn pointer(&mut self, argument: Argument<'a>) -> &mut Self {
+        self.pointers.push((self.values.len(), argument));
+        self.arg(0u64)
+    }
+
+    /// Queues the kernel. It is finished with borrowed host memory when it returns, so it waits for
+    /// the implicit copies of a slice, and for a kernel that uses a managed or pinned slice where
+    /// it is. It does not wait for boxes, device memory or present data.
+    ///
+    /// # Safety
+    /// The arguments match the kernel's parameters in number, order and size. The kernel stays
+    /// within them, and uses each only as it was added. Whatever it reaches through a linked
+    /// argument is managed memory, stays valid, and is not changed by the host while it runs.
+    pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
+        let call = Call::begin(self.queue)?.on_behalf_of(self.site, Cause::Implicit);
+        let mut arguments = SmallVec::<[Resolved; USUAL]>::new();
+        self.resolve(&call, &mut arguments)?;
+        for (argument, (slot, _)) in arguments.iter().zip(&self.pointers) {
+            argument.bring(&call)?;
+            self.values[*slot] = argument.kernel_address();
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { self.queue_kernel(&call, &arguments, config) }?;
+        let taken = arguments
+            .iter()
+            .try_for_each(|argument| argument.take_back(&call));
+        match arguments.iter().any(Resolved::needs_wait) {
+            true => taken.and(call.stream().synchronize()),
+            false => taken,
+        }
+    }
+
+    fn resolve(&self, call: &Call, resolved: &mut SmallVec<[Resolved<'a>; USUAL]>) -> Result<()> {
+        let arguments = || self.pointers.iter().map(|(_, argument)| argument);
+        for argument in arguments() {
+            // SAFETY: the ends of an earlier run went with it.
+            let data = unsafe { argument.as_end(self.queue.stream()) };
+            resolved.push(Resolved::new(call, argument, data)?);
+        }
+        let mut entries = Table::of(self.queue).lock();
+        for (resolved, argument) in resolved.iter_mut().zip(arguments()) {
+            resolved.find_mirror(call, argument, &mut entries)?;
+        }
+        drop(entries);
+        let mut pairs = resolved.iter_mut().zip(arguments());
+        pairs.try_for_each(|(resolved, argument)| resolved.settle(call, argument))
+    }
+
+    /// Orders the kernel, queues it and records it. After an error, it is not running.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and `values` holds the arguments' addresses.
+    unsafe fn queue_kernel(
+        &self,
+        call: &Call,
+        arguments: &[Resolved],
+        config: LaunchConfig,
+    ) -> Result<()> {
+        let mut mirrors = Mirrors::default();
+        mirrors.lock(arguments);
+        for argument in arguments {
+            if let (Place::Mirror(mapping), true) = (&argument.place, argument.is_read) {
+                mapping.require_written(mirrors.state_of(mapping), self.site, &argument.host)?;
+            }
+            let stand_in = argument.stand_in(argument.data.access);
+            call.order(
+                [stand_in.as_ref().unwrap_or(&argument.data)],
+                Timing::Queued,
+            )?;
+        }
+
+        let mut builder = self.queue.stream().launch_builder(self.function);
+        for &start in &self.parameters {
+            // cudarc passes the address on, and the driver reads the parameter's size from there.
+            builder.arg(&self.values[start]);
+        }
+        let watch = observe::start(call);
+        // SAFETY: by the caller's promise. The memory is kept by the records below or by a wait.
+        unsafe { builder.launch(config) }?;
+        observe::note_kernel(call, watch);
+        if arguments.is_empty() {
+            return Ok(());
+        }
+
+        let recorded = call.stream().fence().and_then(|fence| {
+            arguments.iter().try_for_each(|argument| {
+                let access = argument.data.access;
+                if let (Place::Mirror(mapping), Access::Write) = (&argument.place, access) {
+                    mapping.note_result(mirrors.state_of(mapping), &argument.host);
+                }
+                call.record(
+                    argument.stand_in(access).as_ref().unwrap_or(&argument.data),
+                    &fence,
+                )
+            })
+        });
+        recorded.inspect_err(|_| drop(call.stream().synchronize()))
+    }
+}
+
+/// The locked states of the mappings that a launch uses.
+#[derive(Default)]
+struct Mirrors<'r>(SmallVec<[(&'r Mapping, MutexGuard<'r, State>); USUAL]>);
+
+impl<'r> Mirrors<'r> {
+    fn lock(&mut self, arguments: &'r [Resolved]) {
+        let mappings = arguments
+            .iter()
+            .filter_map(|argument| match &argument.place {
+                Place::Mirror(mapping) => Some(&**mapping),
+                _ => None,
+            });
+        let is_used = |range: &_| {
+            arguments
+                .iter()
+                .any(|used| overlap(range, &used.host.bytes()))
+        };
+        // Each once, and in order of address, so that two launches cannot deadlock.
+        let mut last = std::ptr::null();
+        while let Some(next) = (mappings.clone())
+            .filter(|&mapping| std::ptr::from_ref(mapping) > last)
+            .min_by_key(|&mapping| std::ptr::from_ref(mapping))
+        {
+            self.0.push((next, next.lock_when(is_used)));
+            last = next;
+        }
+    }
+
+    fn state_of(&mut self, mapping: &Arc<Mapping>) -> &mut State {
+        let entry = self
+            .0
+            .iter_mut()
+            .find(|(locked, _)| std::ptr::eq(*locked, &**mapping));
+        &mut entry.expect("every mirror is locked").1
+    }
+}

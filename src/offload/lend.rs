@@ -1,0 +1,191 @@
+//! How clauses take borrows in, and lend them to a closure.
+
+use std::slice;
+
+use bytemuck::Pod;
+
+use super::clause::Clause;
+use super::construct::{Request, Requests};
+use super::host_range::HostRange;
+use crate::buffer::Region;
+use crate::{DeviceView, DeviceViewMut, Source};
+
+/// A shared or exclusive borrow of host elements: a slice, array, `Vec`, box or
+/// [`Mapped`](crate::Mapped).
+pub trait HostData {
+    /// The same borrow, as a slice.
+    type Slice: Slice;
+
+    #[doc(hidden)]
+    fn into_slice(self) -> Self::Slice;
+}
+
+impl<'a, S: ?Sized + Source + AsRef<[S::Elem]>> HostData for &'a S {
+    type Slice = &'a [S::Elem];
+
+    fn into_slice(self) -> Self::Slice {
+        self.as_ref()
+    }
+}
+
+impl<'a, D: ?Sized + Source + AsMut<[D::Elem]>> HostData for &'a mut D {
+    type Slice = &'a mut [D::Elem];
+
+    fn into_slice(self) -> Self::Slice {
+        self.as_mut()
+    }
+}
+
+/// `&[T]` or `&mut [T]`.
+pub trait Slice: Sized {
+    /// The type of one element.
+    type Elem: Pod;
+    /// The same kind of slice, for a shorter time.
+    type Host<'l>;
+    /// The view of its mirror.
+    type Mirror<'l>;
+
+    #[doc(hidden)]
+    const IS_WRITABLE: bool;
+
+    #[doc(hidden)]
+    fn into_range(self) -> HostRange;
+
+    /// # Safety
+    /// `range` came from `into_range`, its borrow lasts for `'l`, and nothing conflicts with it.
+    #[doc(hidden)]
+    unsafe fn lend<'l>(range: HostRange) -> Self::Host<'l>;
+
+    #[doc(hidden)]
+    fn view(bytes: MirrorBytes<'_>) -> Self::Mirror<'_>;
+}
+
+/// The mirror of a clause's data, borrowed as that data is.
+pub struct MirrorBytes<'l>(pub(super) Region<'l>);
+
+impl<'l> MirrorBytes<'l> {
+    fn of<T>(self) -> Region<'l> {
+        let (element_size, len) = (size_of::<T>(), count::<T>(self.0.len));
+        Region {
+            len,
+            element_size,
+            ..self.0
+        }
+    }
+}
+
+fn count<T>(bytes: usize) -> usize {
+    const { assert!(size_of::<T>() > 0, "elements of no size cannot be mapped") };
+    bytes / size_of::<T>()
+}
+
+impl<T: Pod> Slice for &[T] {
+    type Elem = T;
+    type Host<'l> = &'l [T];
+    type Mirror<'l> = DeviceView<'l, T>;
+
+    const IS_WRITABLE: bool = false;
+
+    fn into_range(self) -> HostRange {
+        HostRange::of(self)
+    }
+
+    unsafe fn lend<'l>(range: HostRange) -> &'l [T] {
+        // SAFETY: by the caller's promise.
+        unsafe { slice::from_raw_parts(range.start as *const T, count::<T>(range.size)) }
+    }
+
+    fn view(bytes: MirrorBytes<'_>) -> DeviceView<'_, T> {
+        DeviceView::new(bytes.of::<T>())
+    }
+}
+
+impl<T: Pod> Slice for &mut [T] {
+    type Elem = T;
+    type Host<'l> = &'l mut [T];
+    type Mirror<'l> = DeviceViewMut<'l, T>;
+
+    const IS_WRITABLE: bool = true;
+
+    fn into_range(self) -> HostRange {
+        HostRange::of(&raw mut *self)
+    }
+
+    unsafe fn lend<'l>(range: HostRange) -> &'l mut [T] {
+        // SAFETY: by the caller's promise.
+        unsafe { slice::from_raw_parts_mut(range.start as *mut T, count::<T>(range.size)) }
+    }
+
+    fn view(bytes: MirrorBytes<'_>) -> DeviceViewMut<'_, T> {
+        DeviceViewMut::new(bytes.of::<T>())
+    }
+}
+
+/// A [`Clause`], or a tuple of up to twelve. Tuples nest.
+pub trait Clauses {
+    /// Its slices, as [`Queue::region`](crate::Queue::region) lends them.
+    type Host<'l>;
+    /// Views of their mirrors, as [`Queue::mirrors`](crate::Queue::mirrors) lends them.
+    type Mirrors<'l>;
+
+    #[doc(hidden)]
+    fn list(self, requests: &mut Requests);
+
+    /// # Safety
+    /// `requests` are those of `list`, and each meets the terms of [`Slice::lend`].
+    #[doc(hidden)]
+    unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> Self::Host<'l>;
+
+    #[doc(hidden)]
+    fn views<'l>(mirrors: &mut impl Iterator<Item = MirrorBytes<'l>>) -> Self::Mirrors<'l>;
+}
+
+impl<S: Slice> Clauses for Clause<S> {
+    type Host<'l> = S::Host<'l>;
+    type Mirrors<'l> = S::Mirror<'l>;
+
+    fn list(self, requests: &mut Requests) {
+        requests.push(self.request);
+    }
+
+    unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> S::Host<'l> {
+        // SAFETY: by the caller's promise.
+        unsafe { S::lend(requests.next().expect("one for each clause").host) }
+    }
+
+    fn views<'l>(mirrors: &mut impl Iterator<Item = MirrorBytes<'l>>) -> S::Mirror<'l> {
+        S::view(mirrors.next().expect("one for each clause"))
+    }
+}
+
+/// Implements `Clauses` for the tuple of these names, and for each of its tails.
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        tuples!(@one $first $($rest)*);
+        tuples!($($rest)*);
+    };
+    (@one $($name:ident)*) => {
+        impl<$($name: Clauses),*> Clauses for ($($name,)*) {
+            type Host<'l> = ($($name::Host<'l>,)*);
+            type Mirrors<'l> = ($($name::Mirrors<'l>,)*);
+
+            #[allow(non_snake_case)]
+            fn list(self, requests: &mut Requests) {
+                let ($($name,)*) = self;
+                $($name.list(requests);)*
+            }
+
+            unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> Self::Host<'l> {
+                // SAFETY: by the caller's promise, and the order is that of `list`.
+                unsafe { ($($name::lend(requests),)*) }
+            }
+
+            fn views<'l>(mirrors: &mut impl Iterator<Item = MirrorBytes<'l>>) -> Self::Mirrors<'l> {
+                ($($name::views(mirrors),)*)
+            }
+        }
+    };
+}
+
+tuples!(A B C D E F G H I J K L);

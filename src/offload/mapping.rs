@@ -1,0 +1,237 @@
+//! One host range, its mirror on a GPU, and the copies between the two.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use super::host_range::{Face, HostRange};
+use super::range_set::RangeSet;
+use super::{Site, fault};
+use crate::Result;
+use crate::buffer::{DeviceMemory, Region};
+use crate::heap::Watch;
+use crate::order::{Access, Fence, lock};
+use crate::transfer::{Call, Direction, End, Run, Shape, Timing};
+
+pub(super) struct Mapping {
+    /// A key. It is never dereferenced: every copy brings a borrow of its own.
+    pub(super) host: HostRange,
+    pub(super) site: Site,
+    /// Indexed by `Counter`, and changed only under the table's lock.
+    pub(super) counts: [AtomicUsize; 2],
+    /// Set by the first `enter`. Any other holder keeps the host data alive.
+    pub(super) watch: OnceLock<Watch>,
+    mirror: DeviceMemory,
+    state: Mutex<State>,
+    claim_ended: Condvar,
+}
+
+/// What a mirror holds, in host addresses. A launch locks it from ordering to recording.
+#[derive(Default)]
+pub(super) struct State {
+    written: RangeSet,
+    /// Whether `written` is the whole mapping.
+    is_full: bool,
+    /// Whether kernels have written results since the last download of the whole.
+    is_ahead_of_host: bool,
+    /// Being uploaded. An upload needs only a shared borrow, so Rust does not make it exclusive.
+    claimed: Vec<Range<u64>>,
+}
+
+impl Mapping {
+    /// A mapping that nobody holds, with a mirror that nothing has written.
+    pub(super) fn new(call: &Call, host: HostRange) -> Result<Self> {
+        Ok(Self {
+            host,
+            site: call.site(),
+            counts: Default::default(),
+            watch: OnceLock::new(),
+            mirror: DeviceMemory::new::<u8>(call.stream(), host.size)?,
+            state: Mutex::default(),
+            claim_ended: Condvar::new(),
+        })
+    }
+
+    pub(super) fn is_stale(&self) -> bool {
+        self.watch.get().is_some_and(|watch| !watch.is_live())
+    }
+
+    pub(super) fn is_ahead_of_host(&self) -> bool {
+        lock(&self.state).is_ahead_of_host
+    }
+
+    pub(super) fn device_address(&self, host: u64) -> u64 {
+        self.mirror.bytes().start + (host - self.host.start)
+    }
+
+    /// The mirror of `part`, which must lie within the mapping, as bytes.
+    pub(super) fn region(&self, part: &HostRange) -> Region<'_> {
+        (self.mirror).region::<u8>((part.start - self.host.start) as usize, part.size)
+    }
+
+    /// A mirror starts at an aligned address, wherever its host range does.
+    pub(super) fn require_aligned(&self, site: Site, part: &HostRange, align: usize) -> Result<()> {
+        match self.device_address(part.start) & (align as u64 - 1) {
+            0 => Ok(()),
+            _ => Err(fault::misaligned(site, part, align, self)),
+        }
+    }
+
+    /// Locks the state, once no upload has a claim on a range that `is_used`.
+    pub(super) fn lock_when(&self, is_used: impl Fn(&Range<u64>) -> bool) -> MutexGuard<'_, State> {
+        let is_claimed = |state: &mut State| state.claimed.iter().any(&is_used);
+        let state = self.claim_ended.wait_while(lock(&self.state), is_claimed);
+        state.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn lock(&self, part: &HostRange) -> MutexGuard<'_, State> {
+        self.lock_when(|claimed| overlap(claimed, &part.bytes()))
+    }
+
+    pub(super) fn require_written(
+        &self,
+        state: &State,
+        site: Site,
+        part: &HostRange,
+    ) -> Result<()> {
+        match state.first_gap(part) {
+            None => Ok(()),
+            Some(gap) => Err(fault::never_written(site, gap, self)),
+        }
+    }
+
+    /// Notes that work on the GPU writes all of `part`.
+    pub(super) fn note_result(&self, state: &mut State, part: &HostRange) {
+        state.is_ahead_of_host = true;
+        self.note_written(state, &Face::whole(*part));
+    }
+
+    fn note_written(&self, state: &mut State, face: &Face) {
+        if state.first_gap(&face.span).is_some() {
+            face.rows().for_each(|row| state.written.insert(row));
+            state.is_full = state.first_gap(&self.host).is_none();
+        }
+    }
+
+    /// Keeps other threads off the mirror of `face`, which must lie within the mapping.
+    pub(super) fn claim(&self, face: Face) -> Claim<'_> {
+        self.lock(&face.span).claimed.push(face.span.bytes());
+        Claim {
+            mapping: self,
+            face,
+        }
+    }
+
+    /// Copies the mirror of `face` to the host. Where nothing has written the mirror, the host keeps
+    /// its values; if that is everywhere, it is an error.
+    ///
+    /// # Safety
+    /// `face` is borrowed exclusively until the copy has ended.
+    pub(super) unsafe fn download(
+        &self,
+        call: &Call,
+        face: &Face,
+        timing: Timing,
+    ) -> Result<Fence> {
+        let span = &face.span;
+        let state = self.lock(span);
+        let shape = if state.first_gap(span).is_none() {
+            face.shape(self.device_address(span.start), Direction::Down)
+        } else {
+            let written = face.rows().flat_map(|row| state.written.within(row));
+            let runs = written.map(|part| Run {
+                src: self.device_address(part.start),
+                dst: part.start,
+                len: (part.end - part.start) as usize,
+            });
+            Shape::of_runs(runs.collect())
+        };
+        drop(state);
+        let size = shape.size();
+        if size == 0 {
+            return Err(fault::never_written(call.site(), span.bytes(), self));
+        }
+        let mirror = End::region(self.region(span), Access::Read);
+        // SAFETY: by the caller's promise.
+        let fence = unsafe { copy(call, &mirror, &span.as_end(Access::Write), shape, timing) }?;
+        lock(&self.state).is_ahead_of_host &= size < self.host.size;
+        Ok(fence)
+    }
+}
+
+impl State {
+    pub(super) fn first_gap(&self, part: &HostRange) -> Option<Range<u64>> {
+        if self.is_full {
+            None
+        } else {
+            self.written.first_gap(part.bytes())
+        }
+    }
+}
+
+impl fmt::Display for Mapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the mapping of {} from {}", self.host, self.site)
+    }
+}
+
+/// The sole right to fill a face of a mirror.
+pub(super) struct Claim<'a> {
+    mapping: &'a Mapping,
+    face: Face,
+}
+
+impl Claim<'_> {
+    /// # Safety
+    /// The face is borrowed until the copy has ended.
+    pub(super) unsafe fn upload(self, call: &Call, timing: Timing) -> Result<Fence> {
+        let (host, mirror) = (self.face.span.as_end(Access::Read), self.mirror());
+        let shape = self.face.shape(mirror.address, Direction::Up);
+        // SAFETY: by the caller's promise.
+        unsafe { copy(call, &host, &mirror, shape, timing) }.inspect(|_| self.note_written())
+    }
+
+    pub(super) fn fill_with_zeros(self, call: &Call) -> Result<()> {
+        call.fill_with_zeros(&self.mirror(), Timing::Queued)
+            .inspect(|()| self.note_written())
+    }
+
+    fn mirror(&self) -> End<'_> {
+        End::region(self.mapping.region(&self.face.span), Access::Write)
+    }
+
+    fn note_written(&self) {
+        (self.mapping).note_written(&mut lock(&self.mapping.state), &self.face);
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let span = self.face.span.bytes();
+        (lock(&self.mapping.state).claimed).retain(|claimed| *claimed != span);
+        self.mapping.claim_ended.notify_all();
+    }
+}
+
+pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+/// # Safety
+/// As for [`Call::queue_copy`].
+pub(super) unsafe fn copy(
+    call: &Call,
+    src: &End,
+    dst: &End,
+    shape: Shape,
+    timing: Timing,
+) -> Result<Fence> {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        match timing {
+            Timing::Blocking => call.copy(src, dst, shape).map(|()| Fence::passed()),
+            Timing::Queued => call.queue_copy(src, dst, shape),
+        }
+    }
+}

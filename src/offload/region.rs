@@ -1,0 +1,199 @@
+//! Regions, and unscoped `enter` and `exit`.
+
+use bytemuck::Pod;
+
+use super::construct::{Construct, IfAbsent, Request};
+use super::fault;
+use super::lend::{Clauses, MirrorBytes};
+use super::table::Counter;
+use crate::buffer::{HasRegion, Region};
+use crate::order::{Access, Uses};
+use crate::transfer::Timing;
+use crate::{DeviceView, DeviceViewMut, Error, Queue, Result};
+
+impl Queue {
+    /// Keeps data on the GPU while `body` runs, and lends it the clauses' slices.
+    ///
+    /// ```no_run
+    /// use cuheap::clause::{copy, copy_in};
+    ///
+    /// # fn step(_: &cuheap::Queue, _: &[f32], _: &mut [f32]) -> cuheap::Result<()> { Ok(()) }
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// let (x, mut y) = (vec![1.0f32; 512], vec![0.0f32; 512]);
+    /// queue.region((copy_in(&x), copy(&mut y)), |(x, y)| {
+    ///     (0..100).try_for_each(|_| step(&queue, x, y))
+    /// })?;
+    /// # Ok::<(), cuheap::Error>(())
+    /// ```
+    ///
+    /// If `body` fails or panics, the clauses are released and nothing is downloaded. The slices
+    /// cannot leave `body`:
+    ///
+    /// ```compile_fail
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// let mut y = vec![0.0f32; 512];
+    /// let escaped = queue.region(cuheap::clause::copy(&mut y), |y| Ok(y))?;
+    /// # Ok::<(), cuheap::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn region<C: Clauses, R>(
+        &self,
+        clauses: C,
+        body: impl for<'l> FnOnce(C::Host<'l>) -> Result<R>,
+    ) -> Result<R> {
+        let (requests, mut construct) = (
+            Request::all(clauses),
+            Construct::new(self, Timing::Blocking),
+        );
+        // SAFETY: the clauses' borrows last for this call. `body` has them between the two halves,
+        // whose copies end before they return.
+        unsafe {
+            let holds = construct.enter(&requests, Counter::Structured)?;
+            let value = body(C::lend(&mut requests.iter()))?;
+            construct.leave(&requests, holds).map(|()| value)
+        }
+    }
+
+    /// As [`region`](Self::region), but lends views of the mirrors, for cuBLAS, cudarc or MPI. Work
+    /// that `body` queues on them is ordered by its data, as launches are.
+    ///
+    /// A writable view of [`copy_out`](super::clause::copy_out) or
+    /// [`create`](super::clause::create) data counts as wholly written once `body` succeeds. Any
+    /// other mirror must have been written already. Managed memory is its own mirror, and the call
+    /// waits for the work on it.
+    ///
+    /// ```no_run
+    /// use cuheap::clause::{copy_in, copy_out};
+    ///
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// let (x, mut y) = (vec![1.0f32; 512], vec![0.0f32; 512]);
+    /// queue.mirrors((copy_in(&x), copy_out(&mut y)), |(x, mut y)| {
+    ///     queue.stream().memcpy_dtod(&x, &mut y).map_err(cuheap::Error::from)
+    /// })?;
+    /// # Ok::<(), cuheap::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn mirrors<C: Clauses, R, E: From<Error>>(
+        &self,
+        clauses: C,
+        body: impl for<'l> FnOnce(C::Mirrors<'l>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        let (requests, mut construct) = (
+            Request::all(clauses),
+            Construct::new(self, Timing::Blocking),
+        );
+        // SAFETY: the clauses' borrows last for this call, and the copies end before it returns.
+        let holds = unsafe { construct.enter(&requests, Counter::Structured) }?;
+        let (site, shared) = (construct.site, SharedUses::default());
+        let held = || requests.iter().zip(&holds.mappings);
+
+        let regions = held().map(|(request, mapping)| {
+            let host = &request.host;
+            let Some(mapping) = mapping else {
+                if host.size > 0 && !host.is_shared() {
+                    return Err(fault::not_present(site, host, self.ordinal()));
+                }
+                let (address, len, uses) = (host.start, host.size, &shared.0);
+                let home = (len == 0).then(|| self.line());
+                return Ok(Region {
+                    address,
+                    len,
+                    element_size: 1,
+                    uses,
+                    home,
+                });
+            };
+            mapping.require_aligned(site, host, request.align)?;
+            let state = mapping.lock(host);
+            if !request.is_writable || request.uploads || request.if_absent != IfAbsent::Map {
+                mapping.require_written(&state, site, host)?;
+            }
+            Ok(mapping.region(host))
+        });
+        let regions = regions.collect::<Result<Vec<_>>>()?;
+        let value = body(C::views(&mut regions.into_iter().map(MirrorBytes)))?;
+
+        shared.wait()?;
+        for (Request { host, .. }, mapping) in held().filter(|(request, _)| request.is_writable) {
+            if let Some(mapping) = mapping {
+                mapping.note_result(&mut mapping.lock(host), host);
+            }
+        }
+        // SAFETY: as above.
+        unsafe { construct.leave(&requests, holds) }?;
+        Ok(value)
+    }
+
+    /// Keeps data on the GPU until a matching [`exit`](Self::exit), without keeping it borrowed.
+    ///
+    /// ```no_run
+    /// use cuheap::clause::{copy_in, copy_out};
+    ///
+    /// #[global_allocator]
+    /// static HEAP: cuheap::Heap = cuheap::Heap::new();
+    ///
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// let mut field = vec![0.0f64; 1 << 20];
+    /// queue.enter(copy_in(&field))?;
+    /// // Launches find the mirror of `field`, or of any part of it.
+    /// queue.exit(copy_out(&mut field))?;
+    /// # Ok::<(), cuheap::Error>(())
+    /// ```
+    ///
+    /// The data must be in a box or heap of cuheap's, which notices if it is freed or moved. Other
+    /// memory gives [`ErrorKind::Untracked`](crate::ErrorKind::Untracked).
+    #[track_caller]
+    pub fn enter(&self, clauses: impl Clauses) -> Result<()> {
+        let mut construct = Construct::new(self, Timing::Blocking);
+        // SAFETY: the clauses' borrows last for this call, and the copies end before it returns.
+        unsafe { construct.enter(&Request::all(clauses), Counter::Dynamic) }
+            .map(|holds| holds.keep())
+    }
+
+    /// Undoes one [`enter`](Self::enter). It does nothing to data that no `enter` holds. If a
+    /// download fails, the data stays mapped.
+    #[track_caller]
+    pub fn exit(&self, clauses: impl Clauses) -> Result<()> {
+        // SAFETY: the clauses' borrows last for this call, and the copies end before it returns.
+        unsafe { Construct::new(self, Timing::Blocking).exit(&Request::all(clauses)) }
+    }
+}
+
+/// The work on borrowed managed memory. Dropping it waits, so a panic does too.
+#[derive(Default)]
+struct SharedUses(Uses);
+
+impl SharedUses {
+    fn wait(&self) -> Result<()> {
+        self.0.wait(0..u64::MAX, Access::Write)
+    }
+}
+
+impl Drop for SharedUses {
+    fn drop(&mut self) {
+        let _ = self.wait();
+    }
+}
+
+fn fenced_address(region: Region, access: Access) -> Result<u64> {
+    region
+        .uses
+        .wait(region.bytes(), access)
+        .map(|()| region.address)
+}
+
+impl<T: Pod> DeviceView<'_, T> {
+    /// The device address, once no queued work writes there: for MPI and other code that takes no
+    /// stream. That code must have finished by the end of the view's borrow.
+    pub fn fenced_ptr(&self) -> Result<*const T> {
+        fenced_address(self.region(), Access::Read).map(|address| address as _)
+    }
+}
+
+impl<T: Pod> DeviceViewMut<'_, T> {
+    /// The device address, once no queued work reads or writes there: for MPI and other code that
+    /// takes no stream. That code must have finished by the end of the view's borrow.
+    pub fn fenced_mut_ptr(&mut self) -> Result<*mut T> {
+        fenced_address(self.region(), Access::Write).map(|address| address as _)
+    }
+}

@@ -1,0 +1,222 @@
+//! Where a kernel finds an argument, and what has to happen around the kernel for that.
+
+use std::sync::Arc;
+
+use super::argument::{Argument, Mode};
+use super::fault;
+use super::host_range::HostRange;
+use super::mapping::{self, Mapping};
+use super::table::{Entries, Found};
+use crate::backing::{self, Located, TwinLease};
+use crate::buffer::DeviceMemory;
+use crate::order::Access;
+use crate::transfer::{Call, End, Keeper, Shape, Timing, observe, require_own};
+use crate::{Result, config, driver};
+
+/// A prefetch moves whole pages, so for less it would mostly move the neighbours.
+const SMALLEST_PREFETCH: usize = 4096;
+
+/// One pointer argument of a running launch.
+pub(super) struct Resolved<'a> {
+    /// The data as it was passed.
+    pub(super) data: End<'a>,
+    pub(super) host: HostRange,
+    pub(super) is_read: bool,
+    pub(super) place: Place,
+}
+
+pub(super) enum Place {
+    /// Host memory that nothing has been decided for.
+    Unmapped(Option<Arc<Mapping>>),
+    /// There are no bytes.
+    Nowhere,
+    Device,
+    Mirror(Arc<Mapping>),
+    Managed,
+    Pinned {
+        address: u64,
+        lease: Option<TwinLease>,
+    },
+    /// An implicit copy.
+    Temporary(DeviceMemory),
+}
+
+impl<'a> Resolved<'a> {
+    #[inline]
+    pub(super) fn new(call: &Call, argument: &Argument, data: End<'a>) -> Result<Self> {
+        let gpu = call.stream().gpu();
+        let place = match data.gpu(gpu) {
+            _ if data.size == 0 => Place::Nowhere,
+            Some(holder) => require_own(gpu, holder).map(|()| Place::Device)?,
+            None => Place::Unmapped(None),
+        };
+        let (start, size, element_size) = (data.address, data.size, argument.element.size());
+        let host = HostRange {
+            start,
+            size,
+            element_size,
+        };
+        Ok(Self {
+            data,
+            host,
+            is_read: argument.is_read,
+            place,
+        })
+    }
+
+    /// Looks host data up in the table.
+    #[inline]
+    pub(super) fn find_mirror(
+        &mut self,
+        call: &Call,
+        argument: &Argument,
+        entries: &mut Entries,
+    ) -> Result<()> {
+        if matches!(self.place, Place::Unmapped(_)) && argument.mode != Mode::Linked {
+            self.place = match entries.find(call.site(), &self.host)? {
+                Found::Present(mapping) => {
+                    mapping.require_aligned(call.site(), &self.host, argument.element.align())?;
+                    Place::Mirror(mapping)
+                }
+                Found::Stale(old) => Place::Unmapped(Some(old)),
+                Found::Absent => Place::Unmapped(None),
+            };
+        }
+        Ok(())
+    }
+
+    /// Decides for host data that has no mirror.
+    #[inline]
+    pub(super) fn settle(&mut self, call: &Call, argument: &Argument) -> Result<()> {
+        if let Place::Unmapped(stale) = &self.place {
+            self.place = self.place_without_mirror(call, argument.mode, stale.as_deref())?;
+        }
+        Ok(())
+    }
+
+    fn place_without_mirror(
+        &self,
+        call: &Call,
+        mode: Mode,
+        stale: Option<&Mapping>,
+    ) -> Result<Place> {
+        let (site, host) = (call.site(), &self.host);
+        let by_pointer = mode == Mode::Linked || !config::settings().strict();
+        if by_pointer && host.is_managed() {
+            return Ok(Place::Managed);
+        }
+        // A mirror that held no results is no loss, and the data here may be someone else's.
+        if let Some(old) =
+            stale.filter(|old| mode == Mode::RequirePresent || old.is_ahead_of_host())
+        {
+            return Err(fault::stale(site, host, old));
+        }
+        match mode {
+            Mode::Linked => Err(fault::not_managed(site, host)),
+            Mode::RequirePresent => Err(fault::not_present(site, host, call.queue().ordinal())),
+            Mode::InPlace if let Some(pinned) = pinned_place(host) => Ok(pinned),
+            _ => DeviceMemory::new::<u8>(call.stream(), host.size).map(Place::Temporary),
+        }
+    }
+
+    /// The memory that the kernel uses, if that is not `data`.
+    #[inline]
+    pub(super) fn stand_in(&self, access: Access) -> Option<End<'_>> {
+        let region = match &self.place {
+            Place::Mirror(mapping) => mapping.region(&self.host),
+            Place::Temporary(memory) => memory.region::<u8>(0, self.host.size),
+            _ => return None,
+        };
+        Some(End::region(region, access))
+    }
+
+    #[inline]
+    pub(super) fn kernel_address(&self) -> u64 {
+        match &self.place {
+            Place::Nowhere | Place::Unmapped(_) => 0,
+            Place::Device | Place::Managed => self.data.address,
+            Place::Mirror(mapping) => mapping.device_address(self.host.start),
+            Place::Pinned { address, .. } => *address,
+            Place::Temporary(memory) => memory.bytes().start,
+        }
+    }
+
+    /// Whether the kernel uses host memory that is safe only until the launch returns.
+    #[inline]
+    pub(super) fn needs_wait(&self) -> bool {
+        match &self.place {
+            Place::Pinned { lease: Some(_), .. } => true,
+            Place::Pinned { .. } | Place::Managed => !self.is_box(),
+            _ => false,
+        }
+    }
+
+    fn is_box(&self) -> bool {
+        matches!(self.data.keeper, Keeper::Box(..))
+    }
+
+    /// Brings the data to where the kernel finds it.
+    #[inline]
+    pub(super) fn bring(&self, call: &Call) -> Result<()> {
+        match &self.place {
+            Place::Temporary(_) if self.is_read => self.copy_implicitly(call, Access::Write),
+            Place::Managed if self.host.size >= SMALLEST_PREFETCH => self.prefetch(call),
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes the kernel's results back to the data.
+    #[inline]
+    pub(super) fn take_back(&self, call: &Call) -> Result<()> {
+        match (&self.place, self.data.access) {
+            (Place::Temporary(_), Access::Write) => self.copy_implicitly(call, Access::Read),
+            _ => Ok(()),
+        }
+    }
+
+    /// Copies to or from the temporary, which is accessed as `access` says.
+    fn copy_implicitly(&self, call: &Call, access: Access) -> Result<()> {
+        let temporary = self.stand_in(access).expect("the place is a temporary");
+        let (src, dst) = match access {
+            Access::Write => (&self.data, &temporary),
+            Access::Read => (&temporary, &self.data),
+        };
+        let timing = if self.is_box() {
+            Timing::Queued
+        } else {
+            Timing::Blocking
+        };
+        let shape = Shape::single(src.address, dst.address, src.size);
+        // SAFETY: the shape is the two ends themselves, and only a box is left to a queued copy.
+        unsafe { mapping::copy(call, src, dst, shape, timing) }.map(drop)
+    }
+
+    fn prefetch(&self, call: &Call) -> Result<()> {
+        call.order([&self.data], Timing::Queued)?;
+        let (stream, watch) = (call.stream(), observe::start(call));
+        let (start, size) = (self.host.start as usize, self.host.size);
+        // Only a hint: the kernel is right without it.
+        if driver::prefetch(start, size, Some(stream.gpu().ordinal()), stream.raw()).is_ok() {
+            observe::note_prefetch(call, watch, size);
+        }
+        Ok(())
+    }
+}
+
+/// How a kernel reaches `host`, if one registration holds all of it.
+fn pinned_place(host: &HostRange) -> Option<Place> {
+    let start = host.start as usize;
+    let (end, address, lease) = match backing::locate(start) {
+        Located::Pinned { end, dma, lease } => (end, dma, lease),
+        _ => {
+            let foreign = driver::describe(start)?;
+            let offset = start.checked_sub(foreign.range.start)?;
+            (
+                foreign.range.end,
+                foreign.device_address + offset as u64,
+                None,
+            )
+        }
+    };
+    (start + host.size <= end).then_some(Place::Pinned { address, lease })
+}

@@ -1,0 +1,208 @@
+//! The present table: one GPU's mappings, by host address.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Once};
+
+use super::host_range::HostRange;
+use super::mapping::Mapping;
+use super::{Site, fault};
+use crate::order::{PerGpu, lock, watcher};
+use crate::{Queue, Result};
+
+const RECENT_BITS: u32 = 6;
+/// Stale mappings are looked for when the mirrors have doubled, and grown by this much more.
+const SWEEP_SLACK: usize = 64 << 20;
+
+static TABLES: PerGpu<Table> = PerGpu::new();
+
+/// A mapping lives until both of its counts are zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Counter {
+    /// Regions and `Mapped`.
+    Structured,
+    /// `enter` and `exit`.
+    Dynamic,
+}
+
+pub(super) struct Table(Mutex<Entries>);
+
+impl Table {
+    pub(super) fn of(queue: &Queue) -> &'static Self {
+        let table = TABLES.get_or_try_init(queue.line().gpu(), || {
+            static CACHE: Once = Once::new();
+            CACHE.call_once(|| watcher::add_cache(sweep_all));
+            Ok(Self(Mutex::new(Entries {
+                by_start: BTreeMap::new(),
+                recent: [const { None }; _],
+                bytes_until_sweep: SWEEP_SLACK,
+            })))
+        });
+        table.expect("making a table cannot fail")
+    }
+
+    /// The lock is never held while work is waited for.
+    pub(super) fn lock(&self) -> MutexGuard<'_, Entries> {
+        lock(&self.0)
+    }
+}
+
+fn sweep_all() {
+    for (_, table) in TABLES.all() {
+        // Memory may have run short on a thread that holds the lock.
+        if let Ok(mut entries) = table.0.try_lock() {
+            entries.sweep();
+        }
+    }
+}
+
+pub(super) struct Entries {
+    /// No two overlap.
+    by_start: BTreeMap<u64, Arc<Mapping>>,
+    /// Some of `by_start`, by a hash of an address that was looked up. It makes the cost of a
+    /// repeated lookup independent of the table's size.
+    recent: [Option<Arc<Mapping>>; 1 << RECENT_BITS],
+    bytes_until_sweep: usize,
+}
+
+pub(super) enum Found {
+    Present(Arc<Mapping>),
+    Absent,
+    /// Absent, now that this mapping of freed memory has been removed.
+    Stale(Arc<Mapping>),
+}
+
+impl Entries {
+    /// The mapping that holds all of `host`, which must not be empty. An overlap is an error.
+    #[inline]
+    pub(super) fn find(&mut self, site: Site, host: &HostRange) -> Result<Found> {
+        let slot = (host.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - RECENT_BITS)) as usize;
+        if let Some(mapping) = &self.recent[slot]
+            && mapping.host.contains(host)
+            && !mapping.is_stale()
+        {
+            return Ok(Found::Present(mapping.clone()));
+        }
+        let found = self.search(site, host)?;
+        if let Found::Present(mapping) = &found {
+            self.recent[slot] = Some(mapping.clone());
+        }
+        Ok(found)
+    }
+
+    fn search(&mut self, site: Site, host: &HostRange) -> Result<Found> {
+        let mut found = Found::Absent;
+        while let Some(mapping) = self.last_overlapping(host).cloned() {
+            if mapping.is_stale() {
+                self.remove(&mapping);
+                found = Found::Stale(mapping);
+            } else if mapping.host.contains(host) {
+                return Ok(Found::Present(mapping));
+            } else {
+                return Err(fault::partly_present(site, host, &mapping));
+            }
+        }
+        Ok(found)
+    }
+
+    fn last_overlapping(&self, host: &HostRange) -> Option<&Arc<Mapping>> {
+        let (_, last) = self.by_start.range(..host.bytes().end).next_back()?;
+        (last.host.bytes().end > host.start).then_some(last)
+    }
+
+    pub(super) fn holds(&self, host: &HostRange) -> bool {
+        let mapping = self.last_overlapping(host);
+        mapping.is_some_and(|mapping| mapping.host.contains(host) && !mapping.is_stale())
+    }
+
+    /// `find` must have found its range absent under this lock.
+    pub(super) fn insert(&mut self, mapping: Arc<Mapping>) {
+        match self.bytes_until_sweep.checked_sub(mapping.host.size) {
+            Some(left) => self.bytes_until_sweep = left,
+            None => self.sweep(),
+        }
+        self.by_start.insert(mapping.host.start, mapping);
+    }
+
+    pub(super) fn count(&self, mapping: &Mapping, counter: Counter) -> usize {
+        mapping.counts[counter as usize].load(Relaxed)
+    }
+
+    pub(super) fn hold(&mut self, mapping: &Mapping, counter: Counter) {
+        mapping.counts[counter as usize].store(self.count(mapping, counter) + 1, Relaxed);
+    }
+
+    /// Whether lowering `counter` by `holds` would end the mapping.
+    pub(super) fn would_end(&self, mapping: &Mapping, counter: Counter, holds: usize) -> bool {
+        let others = mapping.counts[1 - counter as usize].load(Relaxed);
+        others == 0 && self.count(mapping, counter) <= holds
+    }
+
+    pub(super) fn release(&mut self, mapping: &Arc<Mapping>, counter: Counter, holds: usize) {
+        let left = self.count(mapping, counter).saturating_sub(holds);
+        mapping.counts[counter as usize].store(left, Relaxed);
+        if self.would_end(mapping, counter, 0) {
+            self.remove(mapping);
+        }
+    }
+
+    /// Another thread may have ended `mapping` already, and mapped its range again.
+    fn remove(&mut self, mapping: &Arc<Mapping>) {
+        let is_it = |other: &Arc<Mapping>| Arc::ptr_eq(other, mapping);
+        if self.by_start.get(&mapping.host.start).is_some_and(is_it) {
+            self.by_start.remove(&mapping.host.start);
+            for slot in &mut self.recent {
+                slot.take_if(|recent| is_it(recent));
+            }
+        }
+    }
+
+    /// Frees the mirrors of freed memory.
+    fn sweep(&mut self) {
+        self.by_start.retain(|_, mapping| !mapping.is_stale());
+        self.recent.fill(None);
+        let live: usize = self
+            .by_start
+            .values()
+            .map(|mapping| mapping.host.size)
+            .sum();
+        self.bytes_until_sweep = live + SWEEP_SLACK;
+    }
+}
+
+/// One entry of a present table, as [`Queue::mappings`] found it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MappingInfo {
+    /// The host addresses.
+    pub host: Range<usize>,
+    /// The address of the mirror of `host.start`.
+    pub device_address: u64,
+    /// How many regions and [`Mapped`](super::Mapped) values hold it.
+    pub structured: usize,
+    /// How many calls of [`Queue::enter`] hold it.
+    pub dynamic: usize,
+    /// The call that made it.
+    pub site: &'static Location<'static>,
+}
+
+impl Queue {
+    /// The present table of this queue's GPU, in order of host address.
+    pub fn mappings(&self) -> Vec<MappingInfo> {
+        let entries = Table::of(self).lock();
+        let live = entries
+            .by_start
+            .values()
+            .filter(|mapping| !mapping.is_stale());
+        let describe = |mapping: &Arc<Mapping>| MappingInfo {
+            host: mapping.host.start as usize..mapping.host.bytes().end as usize,
+            device_address: mapping.device_address(mapping.host.start),
+            structured: entries.count(mapping, Counter::Structured),
+            dynamic: entries.count(mapping, Counter::Dynamic),
+            site: mapping.site,
+        };
+        live.map(describe).collect()
+    }
+}
