@@ -9,6 +9,11 @@
 //! | `add_u32` | `n: u64, value: u32, data: *mut u32` | `data += value`, wrapping |
 //! | `slow_add_u32` | `nanoseconds: u64, n: u64, value: u32, data: *mut u32` | waits, then adds |
 //! | `checksum_u8` | `n: u64, data: *const u8, out: *mut u64` | `*out =` [`checksum`] of `data` |
+//! | `sum_powers_i32` | `n: u64, power: u32, data: *const i32, out: *mut i64` | `*out =` the sum of `data` to that power |
+//! | `add_f32` | `n: u64, value: f32, data: *mut f32` | `data += value` |
+//! | `multiply_add_f32` | `n: u64, b: *const f32, c: *const f32, a: *mut f32` | `a = c.mul_add(b, a)` |
+//! | `jacobi_f64` | `rows: u64, columns: u64, old: *const f64, new: *mut f64` | each inner cell of `new` is the mean of its four neighbours in `old` |
+//! | `sum_rows_f32` | `n: u64, layout: [u64; 3], rows: *const Vec<f32>, sums: *mut f32` | `sums[i] =` the sum of `rows[i]`; `layout` is [`vec_layout`] |
 //!
 //! To add a group, write `kernels/NAME.cu`, run `kernels/compile`, write `src/kernels/NAME.rs`
 //! after the pattern of `basic.rs`, and list it in `GROUPS`.
@@ -17,6 +22,7 @@
 mod host;
 
 mod basic;
+mod offload;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -28,8 +34,9 @@ use cudarc::nvrtc::Ptx;
 use crate::abi::Controls;
 pub use basic::checksum;
 use host::Group;
+pub use offload::vec_layout;
 
-const GROUPS: &[Group] = &[basic::GROUP];
+const GROUPS: &[Group] = &[basic::GROUP, offload::GROUP];
 
 pub(crate) fn register_all(controls: &Controls) {
     for (name, kernel) in GROUPS.iter().flat_map(|group| group.kernels) {
