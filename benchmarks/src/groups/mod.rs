@@ -4,8 +4,10 @@ mod allocator;
 mod callers;
 mod chart;
 mod copies;
+mod launch;
 mod lookup;
 mod managed;
+mod offload;
 mod pinning;
 mod shapes;
 mod soak;
@@ -38,6 +40,8 @@ pub enum Group {
     Pinning,
     /// Finding what a pointer is
     Lookup,
+    /// Launches, the data environment and the profile
+    Offload,
     /// Managed memory; it needs --managed
     Managed,
     /// Minutes of mixed load, judged on whether memory use stays flat
@@ -65,6 +69,7 @@ impl Group {
                 runner,
                 [("Pointer lookup, each call", on_heap(Task::Lookup))],
             ),
+            Self::Offload => offload::run(runner)?,
             Self::Managed => tables(runner, [("Managed memory", on_heap(Task::Managed))]),
             Self::Soak => soak::run(runner, Duration::from_secs_f64(soak_minutes * 60.0)),
         })
@@ -89,6 +94,9 @@ pub enum Task {
     Boxes,
     ColdHeap,
     Lookup,
+    Launches,
+    Offloads,
+    Profile(launch::Recording),
     Managed,
     Soak(Duration),
 }
@@ -111,6 +119,9 @@ impl Task {
             Self::Boxes => pinning::measure_boxes(worker, gpu)?,
             Self::ColdHeap => pinning::measure_cold_heap(worker),
             Self::Lookup => lookup::measure(worker, gpu)?,
+            Self::Launches => launch::measure(worker, gpu),
+            Self::Offloads => offload::measure(worker, gpu),
+            Self::Profile(recording) => launch::measure_profile(worker, gpu, recording),
             Self::Managed => managed::measure(worker, gpu)?,
             Self::Soak(time) => soak::measure(worker, gpu, time)?,
             Self::Workload { .. } => unreachable!("it was performed above"),

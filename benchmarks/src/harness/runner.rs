@@ -1,5 +1,6 @@
 //! Starts workers, and collects what they send.
 
+use std::ffi::OsString;
 use std::fmt::Debug;
 use std::fs::File;
 use std::io::{self, BufReader, Seek};
@@ -51,7 +52,7 @@ impl Filter {
 pub struct Job<T> {
     allocator: Allocator,
     task: T,
-    variables: Vec<(&'static str, &'static str)>,
+    variables: Vec<(&'static str, OsString)>,
     cores: Option<usize>,
     time_limit: Duration,
 }
@@ -59,7 +60,10 @@ pub struct Job<T> {
 impl<T> Job<T> {
     /// Under the `nomanaged` policy, on every core.
     pub fn new(allocator: Allocator, task: T) -> Self {
-        let variables = vec![("CUHEAP_POLICY", "nomanaged"), ("CUHEAP_MIN_SIZE", "")];
+        let variables = vec![
+            ("CUHEAP_POLICY", "nomanaged".into()),
+            ("CUHEAP_MIN_SIZE", "".into()),
+        ];
         Self {
             allocator,
             task,
@@ -69,8 +73,8 @@ impl<T> Job<T> {
         }
     }
 
-    pub fn with(mut self, variable: &'static str, value: &'static str) -> Self {
-        self.variables.push((variable, value));
+    pub fn with(mut self, variable: &'static str, value: impl Into<OsString>) -> Self {
+        self.variables.push((variable, value.into()));
         self
     }
 
@@ -151,7 +155,7 @@ impl Runner {
             .arg(serde_json::to_string(&(&job.task, &self.filter))?)
             .env("CUHEAP_SIM_QUIET", "1")
             .env("CUHEAP_TEST_MANAGED", if self.managed { "1" } else { "0" })
-            .envs(job.variables.iter().copied())
+            .envs(job.variables.clone())
             .stdin(Stdio::null())
             .stdout(output);
         if let Some(count) = job.cores {
