@@ -16,7 +16,15 @@ use crate::{Error, ErrorKind, Result, driver, registry};
 /// What the driver's allocations are aligned to.
 const ALIGNMENT: usize = 256;
 
-static POOLS: PerGpu<usize> = PerGpu::new();
+/// Each has a pool of its own. cudarc may free a slice under a kernel that left no events, and only
+/// the calls that make slices wait for such kernels before they write.
+#[derive(Clone, Copy)]
+enum Holder {
+    Box,
+    CudarcSlice,
+}
+
+static POOLS: [PerGpu<usize>; 2] = [const { PerGpu::new() }; 2];
 
 /// The head of `CUmemPoolProps`, whose Rust fields vary with the CUDA version.
 #[repr(C)]
@@ -29,12 +37,12 @@ struct PoolProperties {
 
 /// cuheap's pool on `gpu`, which must be current. The driver's default pool returns its memory
 /// at every wait, which makes the next allocation a hundred times slower.
-fn pool(gpu: &'static Gpu) -> Result<sys::CUmemoryPool> {
+fn pool(gpu: &'static Gpu, holder: Holder) -> Result<sys::CUmemoryPool> {
     static CACHE: Once = Once::new();
     CACHE.call_once(|| watcher::add_cache(trim_pools));
     watcher::note_cache_use();
 
-    let pool = POOLS.get_or_try_init(gpu, || {
+    let pool = POOLS[holder as usize].get_or_try_init(gpu, || {
         let mut properties = mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
         let head = PoolProperties {
             allocation_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
@@ -58,7 +66,7 @@ fn pool(gpu: &'static Gpu) -> Result<sys::CUmemoryPool> {
 }
 
 fn trim_pools() {
-    for (gpu, &pool) in POOLS.all() {
+    for (gpu, &pool) in POOLS.iter().flat_map(PerGpu::all) {
         if let Ok(_bound) = gpu.bind() {
             // The pool hands back only the frees that the host has seen to be complete.
             let _ = Stream::idle(gpu).and_then(Stream::synchronize);
@@ -69,7 +77,7 @@ fn trim_pools() {
 }
 
 /// Allocates `len` elements in the order of `stream`, whose context must be current.
-fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
+fn allocate<T>(stream: &Stream, len: usize, holder: Holder) -> Result<(u64, usize)> {
     let element_size = size_of::<T>();
     let size = len.checked_mul(element_size);
     let Some(size) = size.filter(|&size| size <= isize::MAX as usize) else {
@@ -88,7 +96,7 @@ fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
         return Ok((0, 0));
     }
     let gpu = stream.gpu();
-    let pool = (gpu.context().has_async_alloc().then(|| pool(gpu))).transpose()?;
+    let pool = (gpu.context().has_async_alloc().then(|| pool(gpu, holder))).transpose()?;
     let attempt = || {
         let mut address = 0;
         // SAFETY: the out-pointer and the handles are valid.
@@ -122,7 +130,7 @@ fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
 /// A cudarc slice of `len` elements that nothing has written. The context must be current.
 pub(crate) fn allocate_slice<T>(stream: &Stream, len: usize) -> Result<CudaSlice<T>> {
     stream.cudarc().context().check_err()?;
-    let (address, _) = allocate::<T>(stream, len)?;
+    let (address, _) = allocate::<T>(stream, len, Holder::CudarcSlice)?;
     into_slice(stream, address, len).inspect_err(|_| {
         let _ = stream.synchronize();
         drop(Unused(stream.gpu(), address));
@@ -172,7 +180,7 @@ pub(crate) struct DeviceMemory {
 impl DeviceMemory {
     /// Room for `len` elements that nothing has written. The context must be current.
     pub(crate) fn new<T>(home: &Arc<Stream>, len: usize) -> Result<Self> {
-        let (address, size) = allocate::<T>(home, len)?;
+        let (address, size) = allocate::<T>(home, len, Holder::Box)?;
         let memory = Self {
             address,
             size,

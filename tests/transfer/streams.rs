@@ -94,9 +94,11 @@ fn a_slice_that_is_dropped_under_a_kernel_that_leaves_no_events_is_not_reused() 
         let mut slice = queue.upload(&[1u32; 64]).unwrap();
         slow_add(program.stream(), &mut slice, 1);
         drop(slice);
-        let canary = queue.upload(&[7u32; 64]).unwrap();
+        let boxed = Device::from_slice(&queue, &[7u32; 64]).unwrap();
+        let slice = queue.upload(&[7u32; 64]).unwrap();
         program.synchronize().unwrap();
-        assert_all(&queue.download(&canary).unwrap(), 7);
+        assert_all(&queue.download(&boxed).unwrap(), 7);
+        assert_all(&queue.download(&slice).unwrap(), 7);
     });
 }
 
