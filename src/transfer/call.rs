@@ -3,6 +3,7 @@
 use std::panic::Location;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::{CudaEvent, CudaStream, result, sys};
 
@@ -13,12 +14,16 @@ use crate::order::{Access, Bound, Fence, Gpu, Stream, Work};
 use crate::profile::Cause;
 use crate::{Error, ErrorKind, Result};
 
+/// Whether any caller has had a context of its own. If so, the program uses CUDA by other means too,
+/// maybe through another cudarc object, and maybe on another thread than the one that copies.
+static SAW_OTHER_USE: AtomicBool = AtomicBool::new(false);
+
 /// While it lives, the queue's context is current, and the stream is known not to be capturing.
 pub(crate) struct Call<'q> {
     queue: &'q Queue,
     site: &'static Location<'static>,
     cause: Cause,
-    bound: Bound,
+    _bound: Bound,
 }
 
 impl<'q> Call<'q> {
@@ -28,11 +33,14 @@ impl<'q> Call<'q> {
         let bound = queue.line().gpu().bind()?;
         queue.line().refuse_capture()?;
         let site = Location::caller();
+        if bound.found_context() && !SAW_OTHER_USE.load(Relaxed) {
+            SAW_OTHER_USE.store(true, Relaxed);
+        }
         Ok(Self {
             queue,
             site,
             cause: Cause::Explicit,
-            bound,
+            _bound: bound,
         })
     }
 
@@ -181,8 +189,7 @@ impl<'q> Call<'q> {
     /// Whether streams that leave no events behind may be using a slice of `owner`.
     fn may_have_unseen_work(&self, owner: &CudaStream) -> bool {
         let context = owner.context();
-        // A thread that has a context uses CUDA by other means, maybe through another cudarc object.
-        (self.queue.is_opened() && self.bound.found_context())
+        (self.queue.is_opened() && SAW_OTHER_USE.load(Relaxed))
             || (context.is_in_multi_stream_mode() && !context.is_event_tracking())
     }
 }

@@ -79,6 +79,11 @@ fn a_kernel_that_leaves_no_events_is_waited_for() {
             let mut slice = queue.upload(&[1u32; 64]).unwrap();
             slow_add(program.stream(), &mut slice, 1);
             assert_all(&queue.download(&slice).unwrap(), 2);
+
+            slow_add(program.stream(), &mut slice, 1);
+            thread::scope(|scope| {
+                scope.spawn(|| assert_all(&queue.download(&slice).unwrap(), 3));
+            });
         }
     });
 }
