@@ -56,7 +56,7 @@ pub(crate) fn locate(addr: usize) -> Located {
         },
         _ => return Located::Plain,
     };
-    match segment.region.device_address(addr) {
+    match segment.region.access().device_address(addr) {
         Some(dma) => Located::Pinned { end, dma, lease },
         None => Located::Plain,
     }

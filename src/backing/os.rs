@@ -89,6 +89,21 @@ impl Drop for Mapping {
     }
 }
 
+/// The limit that `ulimit -v` sets.
+pub(crate) fn address_space() -> usize {
+    limit_on(libc::RLIMIT_AS as _)
+}
+
+pub(super) fn limit_on(resource: c_int) -> usize {
+    let mut limit = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: libc::RLIM_INFINITY,
+    };
+    // SAFETY: `limit` is valid for writing.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    limit.rlim_cur as usize
+}
+
 /// Gives the pages of `range` back to the system, after which it reads as zeros.
 ///
 /// # Safety

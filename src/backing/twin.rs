@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::os::Mapping;
+use super::os::{self, Mapping};
 use super::segment::{SEGMENTS, Segment};
 use super::{pinned, refund, touch};
 use crate::counters::Kind;
@@ -49,20 +49,15 @@ pub(super) struct Views {
 
 /// Whether a twin of `len` bytes could be made, and gives its file.
 pub(crate) fn check(len: usize) -> Result<OwnedFd, Refusal> {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is valid for writing, and a new descriptor has no other owner.
+    // Passing this limit would raise SIGXFSZ.
+    if len > os::limit_on(libc::RLIMIT_FSIZE as _) {
+        return Err(Refusal::System {
+            call: "ftruncate",
+            errno: libc::EFBIG,
+        });
+    }
+    // SAFETY: a new descriptor has no other owner.
     unsafe {
-        // Passing this limit would raise SIGXFSZ.
-        libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit);
-        if len as u64 > limit.rlim_cur {
-            return Err(Refusal::System {
-                call: "ftruncate",
-                errno: libc::EFBIG,
-            });
-        }
         let file = match libc::memfd_create(c"cuheap".as_ptr(), libc::MFD_CLOEXEC) {
             -1 => return Err(Refusal::system("memfd_create")),
             descriptor => OwnedFd::from_raw_fd(descriptor),

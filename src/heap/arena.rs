@@ -26,6 +26,9 @@ const WORTH_A_JANITOR: usize = 16 << 20;
 /// No shard from this number on has ever been used. It grows under the lock on the list of threads.
 pub(super) static SHARDS_USED: AtomicUsize = AtomicUsize::new(1);
 
+/// By shard, the threads that use it. It changes under the same lock.
+pub(super) static SHARD_USERS: [AtomicUsize; SHARDS] = [const { AtomicUsize::new(0) }; SHARDS];
+
 struct State {
     pages: CachePadded<Lock<Pages>>,
     shards: [CachePadded<Lock<Shard>>; SHARDS],
@@ -113,15 +116,61 @@ impl Arena {
         let slab = match shard.reuse(len, 0, align) {
             Some(span) => span,
             None => {
+                let count = shard.plan_fetch(len);
+                let hoards = shard.has_extra();
                 drop(shard);
-                let span = self.take_span(len, align, Intent::Uninitialised)?;
+                if hoards {
+                    janitor::start();
+                }
+                let mut spans = self.take_spans(len, align, Fit::Resident, count);
+                if spans.first().is_none() {
+                    if let Some(taken) = self.take_from_orphans(class, out) {
+                        return Ok(taken);
+                    }
+                    self.give_up_extra(owner);
+                    spans = self.take_spans(len, align, Fit::Good, count);
+                }
+                let first = spans.pop_front();
+                let first =
+                    first.map_or_else(|| self.grow(len, align, Intent::Uninitialised), Ok)?;
                 shard = self.shard(owner).lock();
-                span
+                while let Some(span) = spans.last() {
+                    spans.remove(span);
+                    shard.keep(span);
+                }
+                first
             }
         };
         slab.open_slab(class, owner);
         shard.slabs[class.index()].push_front(slab);
         Ok(shard.take_blocks(class, out))
+    }
+
+    /// Fills the holes in ended threads' slabs, before the heap grows.
+    fn take_from_orphans(self, class: Class, out: &mut [usize]) -> Option<usize> {
+        (0..SHARDS_USED.load(Relaxed))
+            .filter(|&shard| SHARD_USERS[shard].load(Relaxed) == 0)
+            .map(|shard| self.shard(shard as u8).lock().take_blocks(class, out))
+            .find(|&taken| taken > 0)
+    }
+
+    /// A thread hoards nothing while it makes the heap grow.
+    fn give_up_extra(self, shard: u8) {
+        let spans = self.shard(shard).lock().give_up_extra();
+        self.give(spans);
+    }
+
+    /// Up to `count` free spans, entered in the page map.
+    fn take_spans(self, len: usize, align: usize, fit: Fit, count: usize) -> List<Span> {
+        let (mut pages, mut spans) = (self.pages().lock(), List::new());
+        for span in (0..count).map_while(|_| pages.take(len, align, fit)) {
+            spans.push_back(span);
+        }
+        drop(pages);
+        for span in spans.iter() {
+            registry::enter_extent(span.range(), &span.extent);
+        }
+        spans
     }
 
     fn allocate_large(self, layout: Layout, intent: Intent, shard: u8) -> Result<usize, Refusal> {
@@ -142,7 +191,12 @@ impl Arena {
         let span = match reused.flatten() {
             Some(span) => span,
             None => {
-                let span = self.take_span(len, align, intent)?;
+                let take = |fit| self.take_spans(len, align, fit, 1).first();
+                let span = take(Fit::Resident).or_else(|| {
+                    self.give_up_extra(shard);
+                    take(Fit::Good)
+                });
+                let span = span.map_or_else(|| self.grow(len, align, intent), Ok)?;
                 self.count_live(shard, span.len.get(), 0);
                 span
             }
@@ -176,13 +230,6 @@ impl Arena {
         shard.live = shard.live.wrapping_add(more).wrapping_sub(less);
     }
 
-    fn take_span(self, len: usize, align: usize, intent: Intent) -> Result<&'static Span, Refusal> {
-        let found = self.pages().lock().take(len, align, Fit::Good);
-        let span = found.map_or_else(|| self.grow(len, align, intent), Ok)?;
-        registry::enter_extent(span.range(), &span.extent);
-        Ok(span)
-    }
-
     /// Frees small blocks of this arena and one class, with one lock for each shard that owns any.
     ///
     /// # Safety
@@ -191,16 +238,15 @@ impl Arena {
         while let Some(&first) = blocks.first() {
             // SAFETY: as the caller promises.
             let owner = unsafe { Span::slab_at(first) }.owner.get();
-            let (mut shard, mut others) = (self.shard(owner).lock(), 0);
-            for index in 0..blocks.len() {
-                let addr = blocks[index];
+            let (mut shard, mut next, mut others) = (self.shard(owner).lock(), 0, 0);
+            while let Some(&addr) = blocks.get(next) {
                 // SAFETY: as the caller promises.
                 let slab = unsafe { Span::slab_at(addr) };
                 if slab.owner.get() == owner {
-                    shard.put_block(class, slab, addr);
+                    next += shard.put_blocks(class, slab, &blocks[next..]);
                 } else {
                     blocks[others] = addr;
-                    others += 1;
+                    (next, others) = (next + 1, others + 1);
                 }
             }
             let overflow = shard.overflow();
@@ -224,7 +270,7 @@ impl Arena {
         let overflow = match span.class.get() {
             Some(class) => {
                 let mut shard = arena.shard(span.owner.get()).lock();
-                shard.put_block(class, span, addr);
+                shard.put_blocks(class, span, &[addr]);
                 shard.overflow()
             }
             None if len <= CACHED_SPAN_MAX && !span.is_demoted() => {
@@ -249,6 +295,9 @@ impl Arena {
     /// Returns closed spans to the page heap.
     #[inline(never)]
     pub fn give(self, mut spans: List<Span>) {
+        if spans.first().is_none() {
+            return;
+        }
         let mut pages = self.pages().lock();
         while let Some(span) = spans.pop_front() {
             pages.give(span);
@@ -289,9 +338,7 @@ impl Arena {
     pub fn drain_shards(self) {
         for shard in self.shards() {
             let spans = shard.lock().drain();
-            if spans.first().is_some() {
-                self.give(spans);
-            }
+            self.give(spans);
         }
     }
 }

@@ -31,15 +31,18 @@ pub(super) struct Shape {
 }
 
 impl Class {
-    /// `None` for a large block.
+    /// # Safety
+    /// `reach` is below `SMALL_MAX`.
     #[inline(always)]
-    pub fn of_reach(reach: usize) -> Option<Self> {
-        BY_REACH.get(reach / 8).copied()
+    pub unsafe fn of_small_reach(reach: usize) -> Self {
+        // SAFETY: as the caller promises.
+        unsafe { *BY_REACH.get_unchecked(reach / 8) }
     }
 
+    /// `None` for a large block.
     #[inline(always)]
     pub fn of(layout: Layout) -> Option<Self> {
-        Self::of_reach(reach(layout))
+        BY_REACH.get(reach(layout) / 8).copied()
     }
 
     pub fn all() -> impl Iterator<Item = Self> {

@@ -57,19 +57,19 @@ impl Heap {
     #[inline(always)]
     fn cached_class(&self, thread: &Thread, layout: Layout) -> Option<Class> {
         let reach = reach(layout);
+        let limit = thread.fast_limit(self.driver_visible);
         // SAFETY: no fast limit is above `SMALL_MAX`.
-        (reach < thread.fast_limit(self.driver_visible))
-            .then(|| unsafe { Class::of_reach(reach).unwrap_unchecked() })
+        (reach < limit).then(|| unsafe { Class::of_small_reach(reach) })
     }
 
     #[inline(always)]
     fn allocate(&self, layout: Layout, intent: Intent) -> *mut u8 {
         let thread = thread::current();
         let Some(class) = self.cached_class(thread, layout) else {
-            return self.allocate_slowly(layout, intent) as *mut u8;
+            return self.allocate_slowly(layout, intent);
         };
         let Some(addr) = thread.bin(class).pop() else {
-            return self.allocate_after_miss(class, layout, intent) as *mut u8;
+            return self.allocate_after_miss(layout, intent, class);
         };
         if intent == Intent::Zeroed {
             // SAFETY: the block is new, and at least this long.
@@ -79,11 +79,11 @@ impl Heap {
     }
 
     #[inline(never)]
-    fn allocate_after_miss(&self, class: Class, layout: Layout, intent: Intent) -> usize {
+    fn allocate_after_miss(&self, layout: Layout, intent: Intent, class: Class) -> *mut u8 {
         let thread = thread::current();
         let simple = thread.home() == Arena::PLAIN && thread.has_cache();
         if simple && intent != Intent::Zeroed {
-            return thread.refill(class).unwrap_or(0);
+            return thread.refill(class).unwrap_or(0) as *mut u8;
         }
         self.allocate_slowly(layout, intent)
     }

@@ -13,17 +13,17 @@ use crate::backing::{Segment, Source, os};
 use crate::config::{Key, settings};
 use crate::counters::Kind;
 use crate::driver::Refusal;
-use crate::registry::CHUNK;
+use crate::registry::{self, CHUNK};
 
 /// A multiple of every page size that Linux uses.
 const SEGMENT_UNIT: usize = 64 << 10;
 /// Plain segments cost only address space, and blocks merge and grow only within one.
-const PLAIN_SEGMENTS: (usize, usize) = (128 << 20, 1 << 30);
+const PLAIN_SEGMENT: usize = 1 << 30;
 /// How long an allocation waits for another thread to unpin twins.
 const UNPIN_PATIENCE_NS: i64 = 250_000_000;
 
 impl Arena {
-    /// Takes a span that the free pages do not have.
+    /// Takes a span that the free pages do not have, and enters it in the page map.
     #[cold]
     pub(super) fn grow(
         self,
@@ -31,6 +31,12 @@ impl Arena {
         align: usize,
         intent: Intent,
     ) -> Result<&'static Span, Refusal> {
+        let span = self.find_room(len, align, intent)?;
+        registry::enter_extent(span.range(), &span.extent);
+        Ok(span)
+    }
+
+    fn find_room(self, len: usize, align: usize, intent: Intent) -> Result<&'static Span, Refusal> {
         let search = |fit| self.pages().lock().take(len, align, fit);
         let found_more = match self.0 {
             Source::Plain => false,
@@ -44,7 +50,7 @@ impl Arena {
             .filter(|&least| least <= isize::MAX as usize)
             .ok_or(Refusal::NO_RECORDS)?
             .next_multiple_of(SEGMENT_UNIT);
-        if self == Self::PLAIN && len > PLAIN_SEGMENTS.0 {
+        if self == Self::PLAIN && len > SHARED_SEGMENT_MAX {
             // They are too small for what the program does now, and may be resident.
             self.release_vacant(|_, _| true);
         }
@@ -75,7 +81,7 @@ impl Arena {
     fn segment_size(self, least: usize, intent: Intent) -> usize {
         let held = self.pages().lock().size;
         let (usual, room_to_grow) = match self.0 {
-            Source::Plain => (held.clamp(PLAIN_SEGMENTS.0, PLAIN_SEGMENTS.1), least),
+            Source::Plain => (PLAIN_SEGMENT.min(os::address_space() / 32), least),
             // So that about 3% at most is held ahead of need.
             _ => ((held / 32).clamp(CHUNK, SHARED_SEGMENT_MAX), least / 4),
         };

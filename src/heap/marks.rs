@@ -3,7 +3,6 @@
 //! A mark is a word beside the block's span, with two flags and a generation that a free moves on.
 //! Words are never unmapped and generations never go back, so a watch needs no destructor.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
@@ -43,7 +42,6 @@ pub(crate) struct Watch {
     word: &'static AtomicUsize,
     /// The word at that time, with every flag set.
     generation: usize,
-    block: Range<usize>,
 }
 
 impl Watch {
@@ -51,10 +49,6 @@ impl Watch {
     #[inline]
     pub fn is_live(&self) -> bool {
         self.word.load(Acquire) | FLAGS == self.generation
-    }
-
-    pub fn block(&self) -> Range<usize> {
-        self.block.clone()
     }
 }
 
@@ -71,7 +65,7 @@ pub(super) fn mark_advised(addr: usize) {
 fn mark(addr: usize, flag: usize) -> Option<Watch> {
     registry::region_at(addr)?;
     let span = Span::at(addr)?;
-    let block = span.extent.block_at(addr)?;
+    span.extent.block_at(addr)?;
     if let Some(class) = span.class.get() {
         provide_table(span, class.shape().blocks.into())?;
     }
@@ -83,7 +77,6 @@ fn mark(addr: usize, flag: usize) -> Option<Watch> {
     Some(Watch {
         word,
         generation: before | FLAGS,
-        block,
     })
 }
 
@@ -154,4 +147,60 @@ pub(super) fn on_free(span: &'static Span, addr: usize) -> bool {
         advice::hold(addr);
     }
     !advised
+}
+
+#[cfg(test)]
+mod tests {
+    use std::alloc::{GlobalAlloc, Layout};
+
+    use super::*;
+    use crate::heap::Allocation;
+    use crate::{Heap, Kind};
+
+    fn bytes(size: usize) -> Layout {
+        Layout::from_size_align(size, 1).unwrap()
+    }
+
+    #[test]
+    fn a_watch_ends_with_its_block_even_if_the_address_is_reused() {
+        let heap = Heap::new();
+        for size in [20, 5000, 300_000, 9 << 20] {
+            // SAFETY: each block is resized and freed with its own layout.
+            unsafe {
+                let [block, neighbour] = [(); 2].map(|()| heap.alloc(bytes(size)));
+                let watches = [0, size - 1].map(|offset| watch(block as usize + offset).unwrap());
+                heap.dealloc(neighbour, bytes(size));
+                assert!(watches.iter().all(Watch::is_live));
+                heap.dealloc(block, bytes(size));
+
+                let next = heap.alloc(bytes(size));
+                let before_shrinking = watch(next as usize).unwrap();
+                assert!(before_shrinking.is_live() && !watches.iter().any(Watch::is_live));
+                let next = heap.realloc(next, bytes(size), size - 1);
+                assert!(!before_shrinking.is_live());
+
+                let before_growing = watch(next as usize).unwrap();
+                let grown = heap.realloc(next, bytes(size - 1), 3 * size);
+                assert_eq!(before_growing.is_live(), grown == next);
+                heap.dealloc(grown, bytes(3 * size));
+                assert!(!before_growing.is_live());
+            }
+        }
+    }
+
+    #[test]
+    fn many_watches_end_one_by_one() {
+        let new = |index: usize| Allocation::new(Kind::Plain, bytes(index % 900), false).unwrap();
+        let mut blocks: Vec<_> = (0..100_000).map(|index| Some(new(index))).collect();
+        let start = |block: &Allocation| watch(block.ptr().addr().get()).unwrap();
+        let watches: Vec<_> = blocks.iter().flatten().map(start).collect();
+        blocks.iter_mut().step_by(3).for_each(|block| *block = None);
+        let is_live = watches.iter().map(Watch::is_live);
+        assert!(is_live.eq(blocks.iter().map(Option::is_some)));
+    }
+
+    #[test]
+    fn other_memory_cannot_be_watched() {
+        assert!(watch(std::ptr::from_ref(&*Box::new(1u8)).addr()).is_none());
+    }
 }

@@ -47,6 +47,8 @@ impl FreeLists {
 /// How hard a search tries.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fit {
+    /// Only pages that cost no fault.
+    Resident,
     Good,
     /// Anything at all, because no new segment can be had.
     Any,
@@ -168,8 +170,8 @@ impl Pages {
 
     /// Takes `len` bytes at a multiple of `align`.
     pub fn take(&mut self, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
-        let span =
-            (self.find(DIRTY, len, align, fit)).or_else(|| self.find(CLEAN, len, align, fit))?;
+        let mut sets = [DIRTY, CLEAN].into_iter();
+        let span = sets.find_map(|set| self.find(set, len, align, fit))?;
         self.carve(span, len, align)
     }
 
@@ -187,7 +189,7 @@ impl Pages {
                     self.file(span);
                 } else if span.base().next_multiple_of(align).saturating_add(len)
                     <= span.range().end
-                    && (fit == Fit::Any || self.suits(span, len))
+                    && self.suits(span, len, fit)
                 {
                     return Some(span);
                 }
@@ -197,12 +199,15 @@ impl Pages {
         None
     }
 
-    fn suits(&self, span: &Span, len: usize) -> bool {
-        span.source.get() == Source::Plain
-            || self.is_reserve(span)
-            || (span.segment.get()).is_some_and(|segment| {
-                segment.len() <= SHARED_SEGMENT_MAX || len >= segment.len() / 8
-            })
+    fn suits(&self, span: &Span, len: usize, fit: Fit) -> bool {
+        match (fit, span.source.get()) {
+            (Fit::Any, _) | (Fit::Good, Source::Plain) => true,
+            (_, Source::Plain) => span.dirty().start == span.base() && span.dirty().len() >= len,
+            _ => {
+                let size = span.segment.get().map_or(0, Segment::len);
+                size <= SHARED_SEGMENT_MAX || len >= size / 8 || self.is_reserve(span)
+            }
+        }
     }
 
     pub fn is_reserve(&self, span: &Span) -> bool {

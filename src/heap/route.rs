@@ -137,22 +137,24 @@ impl Heap {
         })
     }
 
-    /// Everything but a hit in the thread's cache. Gives 0 if there is no memory.
+    /// Everything but a hit in the thread's cache. Gives null if there is no memory.
     #[inline(never)]
-    pub(super) fn allocate_slowly(&self, layout: Layout, intent: Intent) -> usize {
+    pub(super) fn allocate_slowly(&self, layout: Layout, intent: Intent) -> *mut u8 {
         let thread = thread::current();
         if !thread.is_routed() && thread.scope.get().is_none() {
             thread.reroute(|| self.open_cache(thread));
         }
         let (kind, arena) = self.route(thread, layout.size());
-        match arena.and_then(|arena| allocate_or_back_off(thread, arena, layout, intent)) {
+        let addr = match arena.and_then(|arena| allocate_or_back_off(thread, arena, layout, intent))
+        {
             Ok(addr) => addr,
             Err(_) if kind == Kind::Plain => 0,
             Err(refusal) => {
                 refusal.fall_back(kind);
                 allocate_in(thread, Arena::PLAIN, layout, intent).unwrap_or(0)
             }
-        }
+        };
+        addr as *mut u8
     }
 }
 

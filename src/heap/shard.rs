@@ -10,7 +10,12 @@ use crate::registry::list::List;
 
 /// The longest span that a shard keeps.
 pub(super) const CACHED_SPAN_MAX: usize = 64 * PAGE;
-const CACHE_BUDGET: usize = 4 << 20;
+/// The bytes of spans that any shard may keep.
+const BUDGET: usize = 4 << 20;
+/// How much more it may keep once it has had to fetch slabs that it had given up.
+const EXTRA_MAX: usize = 28 << 20;
+/// The most bytes of slabs that are fetched at once.
+const FETCH_MAX: usize = 32 * PAGE;
 
 pub(super) struct Shard {
     /// By class, the slabs that have a free block. Blocks come from the front, and a slab joins at
@@ -22,6 +27,12 @@ pub(super) struct Shard {
     lengths: u64,
     /// The bytes in `spans`.
     pub cached: usize,
+    /// What it may keep beyond `BUDGET`.
+    extra: usize,
+    /// Bytes given up for being over budget, and not fetched again.
+    evicted: usize,
+    /// Bytes of slabs fetched since it was last drained.
+    fetched: usize,
     /// Bytes handed out less bytes freed, wrapping: a large block is freed to the freer's shard.
     pub live: usize,
 }
@@ -33,6 +44,9 @@ impl Shard {
             spans: [const { List::new() }; CACHED_SPAN_MAX / PAGE],
             lengths: 0,
             cached: 0,
+            extra: 0,
+            evicted: 0,
+            fetched: 0,
             live: 0,
         }
     }
@@ -53,26 +67,42 @@ impl Shard {
         taken
     }
 
-    /// Frees a block of one of this shard's slabs.
+    /// Frees the leading `blocks` that are in `slab`, one of this shard's, and gives their number.
     #[inline]
-    pub fn put_block(&mut self, class: Class, slab: &'static Span, addr: usize) {
-        let shape = class.shape();
-        self.live = self.live.wrapping_sub(shape.size);
-        let free = slab.put_block(addr);
-        if free == 1 {
-            self.slabs[class.index()].push_back(slab);
-        } else if free == shape.blocks {
-            self.retire(class, slab);
+    pub fn put_blocks(&mut self, class: Class, slab: &'static Span, blocks: &[usize]) -> usize {
+        let (shape, slabs) = (class.shape(), &mut self.slabs[class.index()]);
+        if slab.free.get() == 0 {
+            slabs.push_back(slab);
         }
-    }
-
-    /// The last slab of a class stays, so that one block coming and going costs no slab.
-    fn retire(&mut self, class: Class, slab: &'static Span) {
-        let slabs = &mut self.slabs[class.index()];
-        if slabs.iter().nth(1).is_some() {
+        let count = slab.put_blocks(blocks);
+        self.live = self.live.wrapping_sub(count * shape.size);
+        // The last slab of a class stays, so that one block coming and going costs no slab.
+        if slab.free.get() == shape.blocks && slabs.iter().nth(1).is_some() {
             slabs.remove(slab);
             self.keep(slab);
         }
+        count
+    }
+
+    /// How many slabs of `len` bytes to fetch from the page heap, whose lock all threads share. It
+    /// grows with use, and so does the budget of a thread that builds and drops the same again.
+    pub fn plan_fetch(&mut self, len: usize) -> usize {
+        let count = ((self.fetched / 16).min(FETCH_MAX) / len).max(1);
+        let again = self.evicted.min(count * len);
+        self.fetched = self.fetched.saturating_add(count * len);
+        self.evicted -= again;
+        self.extra = (self.extra + again).min(EXTRA_MAX);
+        count
+    }
+
+    pub fn has_extra(&self) -> bool {
+        self.extra > 0
+    }
+
+    /// Goes back to the ordinary budget, and takes out what is over it.
+    pub fn give_up_extra(&mut self) -> List<Span> {
+        (self.extra, self.evicted) = (0, 0);
+        self.shrink_to(BUDGET)
     }
 
     /// Caches a span of at most `CACHED_SPAN_MAX` bytes.
@@ -108,10 +138,13 @@ impl Shard {
         self.cached -= span.len.get();
     }
 
-    /// Once the cache is over its budget, takes out the older half for the page heap.
+    /// Once the cache is over its budget, takes out a batch of its oldest spans for the page heap.
     #[inline]
     pub fn overflow(&mut self) -> Option<List<Span>> {
-        (self.cached > CACHE_BUDGET).then(|| self.shrink_to(CACHE_BUDGET / 2))
+        (self.cached > BUDGET + self.extra).then(|| {
+            self.evicted = (self.evicted + BUDGET / 2).min(EXTRA_MAX);
+            self.shrink_to(self.extra + BUDGET / 2)
+        })
     }
 
     fn shrink_to(&mut self, bytes: usize) -> List<Span> {
@@ -142,6 +175,7 @@ impl Shard {
                 self.keep(slab);
             }
         }
+        (self.extra, self.evicted, self.fetched) = (0, 0, 0);
         self.shrink_to(0)
     }
 }

@@ -167,14 +167,23 @@ impl Span {
         count
     }
 
-    /// Frees one block of a slab, and gives the number that are free then.
+    /// Frees the leading `blocks` that are in this slab, and gives their number.
     #[inline]
-    pub fn put_block(&self, addr: usize) -> u16 {
-        let block = self.extent.index_of(addr);
-        let index = block / 64 % self.bitmap.len();
-        self.bitmap[index].update(|bits| bits | 1 << (block % 64));
-        self.words_with_free.update(|words| words | 1 << index);
-        self.free.update(|free| free + 1);
-        self.free.get()
+    pub fn put_blocks(&self, blocks: &[usize]) -> usize {
+        let (base, len, reciprocal) = (self.base(), self.len.get(), self.extent.reciprocal());
+        let (mut words, mut count) = (self.words_with_free.get(), 0);
+        for offset in blocks.iter().map(|addr| addr.wrapping_sub(base)) {
+            if offset >= len {
+                break;
+            }
+            let block = Extent::divide(offset, reciprocal);
+            let index = block / 64 % self.bitmap.len();
+            self.bitmap[index].update(|bits| bits | 1 << (block % 64));
+            words |= 1 << index;
+            count += 1;
+        }
+        self.words_with_free.set(words);
+        self.free.update(|free| free + count as u16);
+        count
     }
 }

@@ -6,7 +6,7 @@ use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 
-use super::arena::{Arena, SHARDS, SHARDS_USED};
+use super::arena::{Arena, SHARD_USERS, SHARDS, SHARDS_USED};
 use super::class::{CLASSES, Class};
 use super::fork;
 use crate::backing::Source;
@@ -27,7 +27,7 @@ pub(super) struct Bin {
     len: AtomicU32,
     /// 0 while the thread has no cache, which sends both fast paths to the slow ones.
     capacity: Cell<u16>,
-    /// What the last refill asked for. It doubles, so a thread that allocates little takes little.
+    /// What the last refill asked for. It starts small, so a thread that allocates little takes little.
     batch: Cell<u16>,
 }
 
@@ -137,15 +137,12 @@ pub(super) fn current() -> &'static Thread {
 
 pub(super) struct Threads {
     attached: List<Thread>,
-    /// By shard, the threads that use it.
-    users: [u32; SHARDS],
     /// The slots of an ended thread's bins, or 0. The first slot leads to the next such.
     spare_slots: usize,
 }
 
 pub(super) static THREADS: Lock<Threads> = Lock::new(Threads {
     attached: List::new(),
-    users: [0; SHARDS],
     spare_slots: 0,
 });
 
@@ -212,9 +209,9 @@ impl Thread {
         }
         let mut threads = THREADS.lock();
         let shard = (0..SHARDS)
-            .min_by_key(|&shard| threads.users[shard])
+            .min_by_key(|&shard| SHARD_USERS[shard].load(Relaxed))
             .unwrap_or(0);
-        threads.users[shard] += 1;
+        SHARD_USERS[shard].fetch_add(1, Relaxed);
         threads.attached.push_back(self);
         SHARDS_USED.fetch_max(shard + 1, Relaxed);
         self.shard.set(shard as u8);
@@ -231,7 +228,7 @@ impl Thread {
         self.leave_fast_path();
         let mut threads = THREADS.lock();
         threads.attached.remove(self);
-        threads.users[usize::from(self.shard.get())] -= 1;
+        SHARD_USERS[usize::from(self.shard.get())].fetch_sub(1, Relaxed);
         if self.has_cache() {
             let slots = self.bins[0].slots.get();
             // SAFETY: the slots are this thread's, and are not used again.
@@ -297,7 +294,7 @@ impl Thread {
     pub fn refill(&self, class: Class) -> Result<usize, Refusal> {
         let bin = self.bin(class);
         let most = (bin.capacity.get() / 2).clamp(1, BATCH_MAX as u16);
-        bin.batch.update(|batch| (2 * batch).max(2).min(most));
+        bin.batch.update(|batch| (4 * batch).max(4).min(most));
         // Not straight into the bin, because getting a segment may run code that allocates.
         let mut batch = [0; BATCH_MAX];
         let batch = &mut batch[..bin.batch.get().into()];
@@ -361,9 +358,9 @@ pub(super) fn cached_bytes() -> [usize; Kind::ALL.len()] {
 pub(super) fn forget_others() {
     let (mut threads, thread) = (THREADS.lock(), current());
     threads.attached = List::new();
-    threads.users = [0; SHARDS];
+    SHARD_USERS.iter().for_each(|users| users.store(0, Relaxed));
     if thread.stage.get() == Stage::Attached {
         threads.attached.push_back(thread);
-        threads.users[usize::from(thread.shard.get())] = 1;
+        SHARD_USERS[usize::from(thread.shard.get())].store(1, Relaxed);
     }
 }

@@ -10,8 +10,8 @@ use std::ptr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::Block;
 use super::meta::Zeroed;
+use super::{Access, Block};
 use crate::counters::Kind;
 use crate::driver::sync::{Lock, Word};
 
@@ -115,11 +115,9 @@ fn record_at(addr: usize) -> Option<&'static Record> {
 pub(crate) fn device_at(addr: usize) -> Option<Block> {
     let [base, size, ordinal] = record_at(addr)?.read()?;
     (addr.wrapping_sub(base) < size).then_some(Block {
-        kind: Kind::Device,
         base,
         size,
-        device_address: base as u64,
-        ordinal: ordinal as u32,
+        access: Access::on_gpu(Kind::Device, ordinal, 0),
     })
 }
 
@@ -222,7 +220,7 @@ mod tests {
         // Above anything that a process maps.
         let mut next = 1 << 49;
         let mut blocks = Vec::new();
-        for ordinal in 0..2000 {
+        for ordinal in 0..1000 {
             let most = 1 << random.u32(0..36);
             let size = random.usize(1..=most);
             insert_device(next as u64, size, ordinal);

@@ -5,7 +5,10 @@ pub(crate) mod list;
 pub(crate) mod meta;
 mod page_map;
 
+use std::fmt;
+
 use crate::counters::Kind;
+use page_map::Access;
 
 pub(crate) use device::{device_at, insert_device, remove_device};
 pub(crate) use page_map::{
@@ -21,21 +24,18 @@ pub(crate) fn fork_locks() -> [&'static dyn ForkLock; 2] {
 }
 
 /// A block of cuheap's, as [`lookup`] found it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Block {
-    kind: Kind,
     base: usize,
     size: usize,
-    /// 0 while no kernel can reach the block.
-    device_address: u64,
-    ordinal: u32,
+    access: Access,
 }
 
 impl Block {
     /// Where the block lives. A twin-mapped block counts as pinned even before it is registered.
     #[inline]
     pub fn kind(&self) -> Kind {
-        self.kind
+        self.access.kind()
     }
 
     /// The address of its first byte.
@@ -53,14 +53,26 @@ impl Block {
     /// The GPU that holds it, or whose context pinned or allocated it.
     #[inline]
     pub fn ordinal(&self) -> Option<usize> {
-        self.device_address().map(|_| self.ordinal as usize)
+        self.access.ordinal()
     }
 
     /// The address that a kernel uses for [`base`](Self::base). `None` for plain memory, and for a
     /// twin that neither a queue nor [`kind_of`](crate::kind_of) has met yet.
     #[inline]
     pub fn device_address(&self) -> Option<u64> {
-        (self.device_address != 0).then_some(self.device_address)
+        self.access.device_address(self.base)
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Block")
+            .field("kind", &self.kind())
+            .field("base", &self.base())
+            .field("size", &self.size)
+            .field("ordinal", &self.ordinal())
+            .field("device_address", &self.device_address())
+            .finish()
     }
 }
 
@@ -81,16 +93,13 @@ impl Block {
 /// ```
 #[inline]
 pub fn lookup<T: ?Sized>(pointer: *const T) -> Option<Block> {
-    let addr = pointer.addr();
-    let Some(region) = region_at(addr) else {
-        return device_at(addr);
+    let Some((block, access)) = page_map::block_at(pointer.addr()) else {
+        std::hint::cold_path();
+        return device_at(pointer.addr());
     };
-    let block = extent_at(addr)?.block_at(addr)?;
     Some(Block {
-        kind: region.kind(),
         base: block.start,
-        size: block.end - block.start,
-        device_address: region.device_address(block.start).unwrap_or(0),
-        ordinal: region.ordinal(),
+        size: block.end.wrapping_sub(block.start),
+        access,
     })
 }

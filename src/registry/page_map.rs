@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use super::meta::Zeroed;
 use crate::counters::Kind;
@@ -33,32 +33,70 @@ struct Leaf {
 // SAFETY: it holds only pointers, which may be null.
 unsafe impl Zeroed for Leaf {}
 
+/// A kind, and how kernels reach memory of it, in one word.
+///
+/// From the low end: 2 bits of kind, 10 of the GPU's ordinal plus one (0 if no kernel can reach it),
+/// and what to add to a host address for a kernel's, which is a whole number of pages.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Access(u64);
+
+impl Access {
+    const OFFSET: u64 = !0xfff;
+
+    pub fn host_only(kind: Kind) -> Self {
+        Self(kind as u64)
+    }
+
+    #[inline]
+    pub fn on_gpu(kind: Kind, ordinal: usize, offset: u64) -> Self {
+        Self(offset & Self::OFFSET | ((ordinal as u64 + 1) << 2) & !Self::OFFSET | kind as u64)
+    }
+
+    #[inline]
+    pub fn kind(self) -> Kind {
+        match self.0 & 3 {
+            0 => Kind::Plain,
+            1 => Kind::Pinned,
+            2 => Kind::Managed,
+            _ => Kind::Device,
+        }
+    }
+
+    #[inline]
+    pub fn ordinal(self) -> Option<usize> {
+        ((self.0 & !Self::OFFSET) as usize >> 2).checked_sub(1)
+    }
+
+    #[inline]
+    pub fn device_address(self, addr: usize) -> Option<u64> {
+        self.ordinal()
+            .map(|_| (addr as u64).wrapping_add(self.0 & Self::OFFSET))
+    }
+}
+
 /// What lookups need to know of a segment.
 pub(crate) struct Region {
     base: AtomicUsize,
     len: AtomicUsize,
-    /// What kernels use for `base`; 0 if they cannot reach it.
-    device_base: AtomicU64,
-    ordinal: AtomicU32,
-    kind: AtomicU8,
+    access: AtomicU64,
 }
 
 impl Region {
     pub fn reset(&self, range: Range<usize>, kind: Kind) {
         self.base.store(range.start, Relaxed);
         self.len.store(range.len(), Relaxed);
-        self.device_base.store(0, Relaxed);
-        self.kind.store(kind as u8, Relaxed);
+        self.access.store(Access::host_only(kind).0, Relaxed);
     }
 
+    /// Notes that kernels reach its base at `device_base`.
     pub fn set_device(&self, device_base: u64, ordinal: usize) {
-        self.ordinal.store(ordinal as u32, Relaxed);
-        self.device_base.store(device_base, Release);
+        let offset = device_base.wrapping_sub(self.range().start as u64);
+        self.access
+            .store(Access::on_gpu(self.kind(), ordinal, offset).0, Release);
     }
 
     pub fn make_plain(&self) {
-        self.device_base.store(0, Relaxed);
-        self.kind.store(Kind::Plain as u8, Relaxed);
+        self.access.store(Access::host_only(Kind::Plain).0, Relaxed);
     }
 
     #[inline]
@@ -68,20 +106,13 @@ impl Region {
     }
 
     #[inline]
+    pub fn access(&self) -> Access {
+        Access(self.access.load(Acquire))
+    }
+
+    #[inline]
     pub fn kind(&self) -> Kind {
-        Kind::ALL[usize::from(self.kind.load(Relaxed) & 3)]
-    }
-
-    #[inline]
-    pub fn ordinal(&self) -> u32 {
-        self.ordinal.load(Relaxed)
-    }
-
-    #[inline]
-    pub fn device_address(&self, addr: usize) -> Option<u64> {
-        let device_base = self.device_base.load(Acquire);
-        let offset = addr.wrapping_sub(self.base.load(Relaxed));
-        (device_base != 0).then_some(device_base.wrapping_add(offset as u64))
+        self.access().kind()
     }
 }
 
@@ -128,20 +159,40 @@ impl Extent {
         self.covered.store(0, Relaxed);
     }
 
+    #[inline]
+    pub fn reciprocal(&self) -> usize {
+        self.reciprocal.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn divide(offset: usize, reciprocal: usize) -> usize {
+        offset.wrapping_mul(reciprocal) >> RECIPROCAL_SHIFT
+    }
+
     /// The place in the extent of the block that holds `addr`.
     #[inline]
     pub fn index_of(&self, addr: usize) -> usize {
-        let offset = addr.wrapping_sub(self.base());
-        offset.wrapping_mul(self.reciprocal.load(Relaxed)) >> RECIPROCAL_SHIFT
+        Self::divide(addr.wrapping_sub(self.base()), self.reciprocal())
     }
 
     #[inline]
     pub fn block_at(&self, addr: usize) -> Option<Range<usize>> {
         // Wrapping, because the extent of a freed address may be changing under us.
         let (base, size) = (self.base(), self.block_size());
-        let start = base.wrapping_add(self.index_of(addr).wrapping_mul(size));
-        (addr.wrapping_sub(base) < self.covered.load(Relaxed))
-            .then(|| start..start.saturating_add(size))
+        let offset = addr.wrapping_sub(base);
+        let start = base.wrapping_add(Self::divide(offset, self.reciprocal()).wrapping_mul(size));
+        (offset < self.covered.load(Relaxed)).then(|| start..start.wrapping_add(size))
+    }
+}
+
+impl Leaf {
+    #[inline]
+    fn extent_at(&self, addr: usize) -> Option<&'static Extent> {
+        let chunk = self.chunks[addr % LEAF / CHUNK].load(Acquire);
+        let page = self.pages[addr % LEAF / PAGE].load(Acquire);
+        let entry = std::hint::select_unpredictable(chunk.is_null(), page, chunk);
+        // SAFETY: entries are null, or point to records that are never unmapped.
+        unsafe { entry.as_ref() }
     }
 }
 
@@ -165,8 +216,15 @@ pub(crate) fn region_at(addr: usize) -> Option<&'static Region> {
 
 #[inline]
 pub(crate) fn extent_at(addr: usize) -> Option<&'static Extent> {
+    leaf(addr)?.extent_at(addr)
+}
+
+/// The block that holds `addr`, and how it is reached.
+#[inline]
+pub(super) fn block_at(addr: usize) -> Option<(Range<usize>, Access)> {
     let leaf = leaf(addr)?;
-    follow(&leaf.chunks[addr % LEAF / CHUNK]).or_else(|| follow(&leaf.pages[addr % LEAF / PAGE]))
+    let region = follow(&leaf.regions[addr % LEAF / CHUNK])?;
+    Some((leaf.extent_at(addr)?.block_at(addr)?, region.access()))
 }
 
 /// As [`extent_at`], for the path that every small free may take.
@@ -192,6 +250,10 @@ pub(crate) fn enter_region(region: &'static Region) -> Option<()> {
             let _ = entry.compare_exchange(null_mut(), fresh, AcqRel, Acquire);
         }
     }
+    // The rest of the last chunk is other people's, so no stale entry may be left there.
+    let rest = range.end..range.end.next_multiple_of(CHUNK);
+    fill(rest.clone(), PAGE, |leaf| &leaf.pages, ptr::null());
+    fill(rest, CHUNK, |leaf| &leaf.chunks, ptr::null());
     fill(range, CHUNK, |leaf| &leaf.regions, region);
     Some(())
 }
