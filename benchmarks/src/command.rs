@@ -21,7 +21,8 @@ use crate::harness::{Allocator, Filter, Job, Runner};
 struct Options {
     /// The groups to run [default: all but soak]
     groups: Vec<Group>,
-    /// Run only the rows whose names contain this text; repeat it to add more
+    /// Run only the cases whose names contain this text; a row's name begins with its case's.
+    /// Repeat it to add more
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// Write each group's Markdown tables, and the sweep's chart, to this folder
@@ -51,8 +52,14 @@ impl Options {
 }
 
 /// Runs the command.
-pub fn main() -> Result<ExitCode> {
-    let options = Options::parse();
+pub fn main() -> ExitCode {
+    run(Options::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(2)
+    })
+}
+
+fn run(options: Options) -> Result<ExitCode> {
     let groups = options.groups();
     let needs_gpu = groups.iter().any(|group| group.needs_gpu());
     ensure!(
@@ -115,6 +122,10 @@ pub fn main() -> Result<ExitCode> {
     if !runner.failures().is_empty() {
         return Ok(ExitCode::FAILURE);
     }
-    ensure!(any_rows, "no row's name contains any of {:?}", options.only);
+    ensure!(
+        any_rows,
+        "no case's name contains any of {:?}",
+        options.only
+    );
     Ok(ExitCode::SUCCESS)
 }

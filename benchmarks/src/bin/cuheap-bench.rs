@@ -2,6 +2,6 @@
 
 cuheap_support::init!();
 
-fn main() -> anyhow::Result<std::process::ExitCode> {
+fn main() -> std::process::ExitCode {
     cuheap_bench::command::main()
 }

@@ -100,7 +100,6 @@ pub fn pointer_attributes(address: usize) -> Result<(usize, usize)> {
 }
 
 /// The arguments of a batch of copies, as addresses.
-#[derive(Default)]
 pub struct Batch {
     pub sources: Vec<u64>,
     pub destinations: Vec<u64>,
@@ -115,12 +114,12 @@ struct CopyAttributes {
 }
 
 type BatchCall = unsafe extern "C" fn(
-    *const u64,
-    *const u64,
-    *const usize,
+    *mut u64,
+    *mut u64,
+    *mut usize,
     usize,
-    *const CopyAttributes,
-    *const usize,
+    *mut CopyAttributes,
+    *mut usize,
     usize,
     sys::CUstream,
 ) -> u32;
@@ -149,27 +148,25 @@ impl Batch {
     ///
     /// # Safety
     /// The sources can be read, and the destinations written, for as long as this takes.
-    pub unsafe fn copy_at_once(&self, stream: &CudaStream) -> Result<()> {
+    pub unsafe fn copy_at_once(&mut self, stream: &CudaStream) -> Result<()> {
         const IN_STREAM_ORDER: u32 = 1;
         let call = Self::call().expect("the caller asked `has_batch_call`");
-        let attributes = CopyAttributes {
+        let mut attributes = CopyAttributes {
             source_access_order: IN_STREAM_ORDER,
             rest: [0; 5],
         };
-        let (to, from, sizes) = (
-            self.destinations.as_ptr(),
-            self.sources.as_ptr(),
-            self.sizes.as_ptr(),
-        );
-        // SAFETY: by the caller's promise; one set of attributes serves every copy from 0 on.
+        let (to, from) = (self.destinations.as_mut_ptr(), self.sources.as_mut_ptr());
+        let (sizes, count, mut first) = (self.sizes.as_mut_ptr(), self.sizes.len(), 0);
+        // SAFETY: by the caller's promise. One set of attributes serves every copy from the first
+        // on. The header promises no array to be constant, so all can be written.
         let status = unsafe {
             call(
                 to,
                 from,
                 sizes,
-                self.sizes.len(),
-                &attributes,
-                &0,
+                count,
+                &mut attributes,
+                &mut first,
                 1,
                 stream.cu_stream(),
             )

@@ -165,7 +165,7 @@ fn batch(
     let times = race(Effort::NORMAL, 2 + usize::from(at_once), |run| {
         let pieces = draw_pieces(&ends, size);
         let (from, to) = ends.addresses();
-        let batch = Batch {
+        let mut batch = Batch {
             sources: pieces.iter().map(|piece| from + piece.src as u64).collect(),
             destinations: pieces.iter().map(|piece| to + piece.dst as u64).collect(),
             sizes: pieces.iter().map(|piece| piece.len).collect(),

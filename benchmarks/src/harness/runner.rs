@@ -9,10 +9,12 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use wait_timeout::ChildExt;
+
+use super::worker::Message;
 
 /// A worker's global allocator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,15 +117,15 @@ impl Runner {
 
     /// What the worker sent. If it failed or hung, that is noted, and what it sent until then counts.
     pub fn run<T: Serialize + Debug, M: DeserializeOwned>(&mut self, job: Job<T>) -> Vec<M> {
-        let mut messages = Vec::new();
-        if let Err(error) = self.collect(&job, &mut messages) {
+        let mut results = Vec::new();
+        if let Err(error) = self.collect(&job, &mut results) {
             self.fail(format!(
                 "{:?} in {}: {error:#}",
                 job.task,
                 job.allocator.program()
             ));
         }
-        messages
+        results
     }
 
     pub fn fail(&mut self, why: String) {
@@ -137,15 +139,22 @@ impl Runner {
     fn collect<T: Serialize, M: DeserializeOwned>(
         &self,
         job: &Job<T>,
-        messages: &mut Vec<M>,
+        results: &mut Vec<M>,
     ) -> Result<()> {
         let mut output = tempfile::tempfile()?;
         let ended = self.start_and_wait(job, output.try_clone()?);
         output.rewind()?;
+        let mut last_case = None;
         for message in serde_json::Deserializer::from_reader(BufReader::new(output)).into_iter() {
-            messages.push(message?);
+            match message? {
+                Message::Began(name) => last_case = Some(name),
+                Message::Result(result) => results.push(result),
+            }
         }
-        ended
+        ended.map_err(|error| match last_case {
+            Some(name) => anyhow!("{error:#}; its last case was {name:?}"),
+            None => error,
+        })
     }
 
     fn start_and_wait<T: Serialize>(&self, job: &Job<T>, output: File) -> Result<()> {

@@ -56,6 +56,10 @@ impl Effort {
     }
 }
 
+/// A turn's first run pays for what the entrant before left behind, such as freed device memory.
+/// It does not count unless it is longer than this.
+const LEAD_IN: Duration = Duration::from_millis(10);
+
 /// One run in a race.
 #[derive(Clone, Copy)]
 pub struct Run {
@@ -95,20 +99,25 @@ pub fn race(
             checked: true,
         })?;
     }
-    for turn in 1..=turns {
+    for _ in 0..turns {
         for (entrant, record) in records.iter_mut().enumerate() {
             if record.used > effort.limit {
                 continue;
             }
-            let (start, cpu_at_start) = (Instant::now(), cpu_time());
-            while record.times.len() < turn || start.elapsed() < effort.turn {
-                record.times.push(
-                    run(Run {
-                        entrant,
-                        checked: false,
-                    })?
-                    .as_secs_f64(),
-                );
+            let mut once = || {
+                run(Run {
+                    entrant,
+                    checked: false,
+                })
+            };
+            let (start, mut cpu_at_start) = (Instant::now(), cpu_time());
+            let earlier = record.times.len();
+            match once()? {
+                first if first < LEAD_IN => cpu_at_start = cpu_time(),
+                first => record.times.push(first.as_secs_f64()),
+            }
+            while record.times.len() == earlier || start.elapsed() < effort.turn {
+                record.times.push(once()?.as_secs_f64());
             }
             record.used += start.elapsed();
             record.cpu += cpu_time() - cpu_at_start;

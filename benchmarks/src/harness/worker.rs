@@ -5,10 +5,26 @@ use std::panic;
 use std::process::{self, ExitCode};
 
 use anyhow::{Context, Result};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::{Allocator, Filter};
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Message<T> {
+    /// A case's name, so that a crash or a hang can be placed.
+    Began(String),
+    Result(T),
+}
+
+impl<T: Serialize> Message<T> {
+    fn print(self) {
+        println!(
+            "{}",
+            serde_json::to_string(&self).expect("it is plain data")
+        );
+    }
+}
 
 pub struct Worker {
     pub allocator: Allocator,
@@ -46,11 +62,8 @@ impl Worker {
         }
     }
 
-    pub fn send(&self, message: &impl Serialize) {
-        println!(
-            "{}",
-            serde_json::to_string(message).expect("messages are plain data")
-        );
+    pub fn send(&self, result: &impl Serialize) {
+        Message::Result(result).print();
     }
 
     /// Measures one case, if `--only` admits it. After an error, the other cases still run.
@@ -62,8 +75,9 @@ impl Worker {
         if !self.filter.admits(name) {
             return;
         }
+        Message::<()>::Began(name.into()).print();
         match measure(name) {
-            Ok(messages) => messages.into_iter().for_each(|message| self.send(&message)),
+            Ok(results) => results.into_iter().for_each(|result| self.send(&result)),
             Err(error) => {
                 eprintln!("error: {name}: {error:#}");
                 self.failed.set(true);
