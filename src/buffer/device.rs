@@ -3,11 +3,11 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::OnceLock;
 
 use bytemuck::Pod;
 use cudarc::driver::CudaSlice;
 
+use super::region::KernelAddress;
 use super::{Contents, DeviceMemory, DeviceView, DeviceViewMut, HasRegion, Region};
 use crate::order::Access;
 use crate::{Kind, Result};
@@ -20,8 +20,7 @@ use crate::{Kind, Result};
 pub struct Device<T: ?Sized> {
     memory: DeviceMemory,
     len: usize,
-    /// Where cudarc's launch builder finds the address to hand to a kernel.
-    pub(super) kernel_address: OnceLock<u64>,
+    pub(super) kernel_address: KernelAddress,
     _contents: PhantomData<T>,
 }
 
@@ -31,7 +30,7 @@ impl<T: ?Sized + Contents> Device<T> {
         Self {
             memory,
             len,
-            kernel_address: OnceLock::new(),
+            kernel_address: KernelAddress::default(),
             _contents: PhantomData,
         }
     }

@@ -6,10 +6,11 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut, Range, RangeBounds};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::region::KernelAddress;
 use super::{Contents, HasRegion, Region, View, ViewMut};
 use crate::heap::Allocation;
 use crate::order::{Access, Uses, watcher};
@@ -69,8 +70,7 @@ pub struct HostBox<T: ?Sized, M: HostMemory> {
     size: usize,
     owner: ManuallyDrop<Owner>,
     uses: Uses,
-    /// Where cudarc's launch builder finds the address to hand to a kernel.
-    pub(super) kernel_address: OnceLock<u64>,
+    pub(super) kernel_address: KernelAddress,
     _marker: PhantomData<(M, T)>,
 }
 
@@ -106,7 +106,7 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
             size,
             owner: ManuallyDrop::new(owner),
             uses,
-            kernel_address: OnceLock::new(),
+            kernel_address: KernelAddress::default(),
             _marker: PhantomData,
         }
     }

@@ -48,7 +48,7 @@ impl<'a> Placement<'a> {
         Self { pool, ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate<T>(self, kind: Kind, len: usize, zeroed: bool) -> Result<Allocation> {
         let align = self.align.unwrap_or(1);
         let Ok(layout) = Layout::array::<T>(len).and_then(|layout| layout.align_to(align)) else {
@@ -120,7 +120,7 @@ impl<T, M: HostMemory> HostBox<T, M> {
 }
 
 impl<T, M: HostMemory> HostBox<[T], M> {
-    #[inline]
+    #[inline(always)]
     fn allocate(
         len: usize,
         placement: Placement,

@@ -1,7 +1,7 @@
 //! Boxes and views as arguments of cudarc's copies, its launch builder and cuBLAS.
 
 use std::slice;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{
@@ -10,6 +10,7 @@ use cudarc::driver::{
 };
 
 use super::host::settle;
+use super::region::KernelAddress;
 use super::{
     Contents, Device, DeviceView, DeviceViewMut, HasRegion, HostBox, HostMemory, Region, View,
     ViewMut,
@@ -59,10 +60,10 @@ fn lend_to_stream<'a>(
 }
 
 /// Readies `region` for cudarc's launch builder, which does not show its stream.
-fn lend_to_builder<'a>(region: Region, access: Access, address: &'a OnceLock<u64>) -> &'a u64 {
+fn lend_to_builder<'a>(region: Region, access: Access, address: &'a KernelAddress) -> &'a u64 {
     settle(region.uses, region.bytes(), access);
     region.uses.add(region.bytes(), access, Work::Anywhere);
-    address.get_or_init(|| gpu_address(&region))
+    address.get_or_set(gpu_address(&region))
 }
 
 /// The stream that cudarc takes `region` to belong to. Host memory belongs to none, and any does.

@@ -2,6 +2,7 @@
 
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
 
@@ -81,6 +82,22 @@ impl Region<'_> {
                 self.len
             ),
         }
+    }
+}
+
+/// Where cudarc's launch builder finds the address to hand to a kernel. It is 0 until first needed.
+#[derive(Default)]
+pub(super) struct KernelAddress(AtomicU64);
+
+impl KernelAddress {
+    /// The value, which is `address` if none was set before.
+    pub(super) fn get_or_set(&self, address: u64) -> &u64 {
+        if address == 0 {
+            return &0;
+        }
+        let _ = (self.0).compare_exchange(0, address, Ordering::AcqRel, Ordering::Acquire);
+        // SAFETY: it is not 0 now, so it is never written again.
+        unsafe { &*self.0.as_ptr() }
     }
 }
 

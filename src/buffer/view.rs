@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, RangeBounds};
-use std::sync::OnceLock;
 use std::{fmt, slice};
 
 use bytemuck::Pod;
 
 use super::host::settle;
+use super::region::KernelAddress;
 use super::{HasRegion, Region};
 use crate::order::Access;
 
@@ -16,8 +16,7 @@ macro_rules! view {
         $(#[$doc])*
         pub struct $name<'a, T> {
             region: Region<'a>,
-            /// Where cudarc's launch builder finds the address to hand to a kernel.
-            pub(super) kernel_address: OnceLock<u64>,
+            pub(super) kernel_address: KernelAddress,
             _borrow: PhantomData<$borrow>,
         }
 
@@ -26,7 +25,7 @@ macro_rules! view {
             pub(crate) fn new(region: Region<'a>) -> Self {
                 Self {
                     region,
-                    kernel_address: OnceLock::new(),
+                    kernel_address: KernelAddress::default(),
                     _borrow: PhantomData,
                 }
             }

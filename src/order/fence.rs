@@ -1,14 +1,14 @@
 //! The end of a piece of queued work.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::exit::out_of_reach;
 use super::stream::StreamId;
-use super::{Gpu, Stream};
+use super::{Gpu, Stream, lock};
 use crate::Result;
 use crate::driver::{self, RelaxedCapture};
 
@@ -20,7 +20,12 @@ enum Signal {
     Event(Event),
     /// Set by the host thread that does the work.
     Host(OnceLock<Result<()>>),
+    /// Work on the GPU, and a last step on the host that whoever first sees its end takes.
+    Then(Fence, Mutex<Option<Epilogue>>, OnceLock<Result<()>>),
 }
+
+/// The last step of some work, which needs the CPU.
+pub(crate) type Epilogue = Box<dyn FnOnce() + Send>;
 
 struct Event {
     /// Recorded once, and owned until drop.
@@ -102,6 +107,34 @@ impl Fence {
         Self(Arc::new(Signal::Host(OnceLock::from(Ok(())))))
     }
 
+    /// A fence that passes once this one has and `epilogue` has run, on the first thread to ask.
+    pub(crate) fn then(self, epilogue: Epilogue) -> Self {
+        Self(Arc::new(Signal::Then(
+            self,
+            Mutex::new(Some(epilogue)),
+            OnceLock::new(),
+        )))
+    }
+
+    /// Passes on what was learnt of the first part of a [`then`](Self::then) fence.
+    fn conclude(&self, first_ended: Result<bool>) -> Result<bool> {
+        let Signal::Then(first, epilogue, outcome) = &*self.0 else {
+            return first_ended;
+        };
+        if first_ended == Ok(false) {
+            return Ok(false);
+        }
+        let finish = || {
+            match lock(epilogue).take() {
+                Some(epilogue) if first.has_passed() => epilogue(),
+                // It may own memory that the failed work was using.
+                unrun => std::mem::forget(unrun),
+            }
+            first_ended.map(drop)
+        };
+        outcome.get_or_init(finish).clone().map(|()| true)
+    }
+
     /// Ends the work of a fence made by [`on_host`](Self::on_host).
     pub(crate) fn open(&self, outcome: Result<()>) {
         if let Signal::Host(slot) = &*self.0 {
@@ -113,7 +146,7 @@ impl Fence {
     pub(crate) fn has_passed(&self) -> bool {
         match &*self.0 {
             Signal::Event(event) => event.passed.load(Ordering::Acquire),
-            Signal::Host(slot) => matches!(slot.get(), Some(Ok(()))),
+            Signal::Host(slot) | Signal::Then(.., slot) => matches!(slot.get(), Some(Ok(()))),
         }
     }
 
@@ -121,6 +154,7 @@ impl Fence {
     pub(crate) fn poll(&self) -> Result<bool> {
         match &*self.0 {
             Signal::Event(event) => event.ask(|| event.query()),
+            Signal::Then(first, ..) => self.conclude(first.poll()),
             Signal::Host(slot) => match slot.get() {
                 Some(outcome) => outcome.clone().map(|()| true),
                 None if driver::usable() => Ok(false),
@@ -137,6 +171,7 @@ impl Fence {
                 let wait = || unsafe { sys::cuEventSynchronize(event.raw()) };
                 event.ask(wait).map(drop)
             }
+            Signal::Then(first, ..) => self.conclude(first.wait().map(|()| true)).map(drop),
             Signal::Host(slot) => self.poll().and_then(|_| slot.wait().clone()),
         }
     }
@@ -160,7 +195,7 @@ impl Fence {
     fn stream(&self) -> Option<StreamId> {
         match &*self.0 {
             Signal::Event(event) => event.stream,
-            Signal::Host(_) => None,
+            Signal::Host(_) | Signal::Then(..) => None,
         }
     }
 

@@ -8,7 +8,7 @@ mod uses;
 pub(crate) mod watcher;
 
 pub(crate) use exit::unless_exiting;
-pub(crate) use fence::Fence;
+pub(crate) use fence::{Epilogue, Fence};
 pub(crate) use gpu::{Bound, Gpu, PerGpu};
 pub(crate) use stream::Stream;
 pub(crate) use uses::{Access, Uses, Work};

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys;
+use once_cell::race::OnceBox;
 use smallvec::SmallVec;
 
 use super::{Fence, Gpu, Stream, lock};
@@ -80,7 +81,11 @@ impl Use {
 ///
 /// The owner must keep a write exclusive, from the call that orders it to the one that adds it.
 #[derive(Default)]
-pub(crate) struct Uses {
+pub(crate) struct Uses(OnceBox<Record>);
+
+/// Made at the first use, so that a box which no queue sees stays small and quick.
+#[derive(Default)]
+struct Record {
     /// The strongest `Access` in `list`, or 0, so that the host's check is one load.
     strongest: AtomicU8,
     list: Mutex<Vec<Use>>,
@@ -90,7 +95,8 @@ impl Uses {
     /// Whether some remembered work may conflict with `access`.
     #[inline]
     pub(crate) fn may_conflict(&self, access: Access) -> bool {
-        self.strongest.load(Ordering::Acquire) + access as u8 > Access::Write as u8
+        let strongest = |record: &Record| record.strongest.load(Ordering::Acquire);
+        self.0.get().map_or(0, strongest) + access as u8 > Access::Write as u8
     }
 
     /// Remembers `work`, which must already be ordered after what it conflicts with.
@@ -172,7 +178,7 @@ impl Uses {
 
     /// The uses of a part of the memory that gets an owner of its own.
     pub(crate) fn of_part(&self, bytes: Range<u64>) -> Self {
-        let all = lock(&self.list);
+        let all = lock(&self.record().list);
         let overlapping = all
             .iter()
             .filter(|old| old.conflicts(&bytes, Access::Write));
@@ -183,9 +189,9 @@ impl Uses {
 
     /// Takes the work that may still be running. No driver call.
     pub(crate) fn take(&mut self) -> Vec<Work> {
-        *self.strongest.get_mut() = 0;
-        let list = self.list.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let work = list.drain(..).map(|old| old.work);
+        let mut list = Vec::new();
+        self.edit(|all| list = std::mem::take(all));
+        let work = list.into_iter().map(|old| old.work);
         work.filter(|work| !work.has_passed()).collect()
     }
 
@@ -197,7 +203,7 @@ impl Uses {
         except: Option<&Stream>,
     ) -> Result<SmallVec<[Fence; 4]>> {
         let mut fences = SmallVec::new();
-        for old in lock(&self.list).iter_mut() {
+        for old in lock(&self.record().list).iter_mut() {
             if old.conflicts(bytes, access) && !except.is_some_and(|own| old.work.is_on(own)) {
                 old.work.pin_down()?;
                 if let Work::Fenced(fence) = &old.work {
@@ -210,7 +216,7 @@ impl Uses {
 
     fn has_unseen(&self, bytes: &Range<u64>, access: Access) -> bool {
         let is_unseen = |old: &Use| matches!(old.work, Work::Anywhere);
-        (lock(&self.list).iter()).any(|old| is_unseen(old) && old.conflicts(bytes, access))
+        (lock(&self.record().list).iter()).any(|old| is_unseen(old) && old.conflicts(bytes, access))
     }
 
     fn wait_for_unseen(&self, bytes: &Range<u64>, access: Access) -> Result<()> {
@@ -225,10 +231,14 @@ impl Uses {
         Ok(())
     }
 
+    fn record(&self) -> &Record {
+        self.0.get_or_init(Box::default)
+    }
+
     fn edit(&self, change: impl FnOnce(&mut Vec<Use>)) {
-        let mut list = lock(&self.list);
+        let mut list = lock(&self.record().list);
         change(&mut list);
         let strongest = list.iter().map(|old| old.access as u8).max();
-        (self.strongest).store(strongest.unwrap_or(0), Ordering::Release);
+        (self.record().strongest).store(strongest.unwrap_or(0), Ordering::Release);
     }
 }

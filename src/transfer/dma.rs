@@ -26,8 +26,7 @@ const BLOCK_THREADS: u32 = 256;
 #[derive(Default)]
 pub(super) struct Held {
     blocks: Vec<Allocation>,
-    /// Whether a small source may be read at once, rather than in the stream's order.
-    pub(super) source_is_ready: bool,
+    size: usize,
 }
 
 impl Held {
@@ -36,11 +35,12 @@ impl Held {
         let (block, dma) = pin(size)?;
         let host = block.ptr().as_ptr() as u64;
         self.blocks.push(block);
+        self.size += size;
         Some((host, dma))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.blocks.is_empty()
+    pub(super) fn size(&self) -> usize {
+        self.size
     }
 }
 

@@ -8,7 +8,7 @@ use super::end::{End, Keeper};
 use super::path::{Path, STAGING_THRESHOLD, Timing};
 use super::plan::{Leg, Plan, Span};
 use super::shape::{Direction, Shape, Tape};
-use super::staging::{self, Flow};
+use super::staging::{self, Flow, HostEnd};
 use super::{observe, snapshot};
 use crate::order::{Fence, Stream, Work, watcher};
 use crate::{Result, driver};
@@ -27,7 +27,15 @@ impl Call<'_> {
         let (mut held, watch) = (Held::default(), observe::start(self));
         let queued = plan.legs.iter_mut().try_for_each(|leg| {
             // SAFETY: by the caller's promise, and the wait below outlasts the copy.
-            unsafe { self.run_leg(leg, plan.span, Timing::Blocking, &mut held) }
+            unsafe {
+                self.run_leg(
+                    leg,
+                    plan.span,
+                    Timing::Blocking,
+                    &mut held,
+                    &mut HostEnd::Shared,
+                )
+            }
         });
         match plan.span {
             Span::Host => queued?,
@@ -42,21 +50,39 @@ impl Call<'_> {
     /// # Safety
     /// As for [`copy`](Self::copy). Bare host memory stays borrowed until the fence has ended.
     pub(crate) unsafe fn queue_copy(&self, src: &End, dst: &End, shape: Shape) -> Result<Fence> {
+        let is_free_on_host = |end: &End| match end.keeper {
+            Keeper::Box(uses, None) => !uses.may_conflict(end.access),
+            _ => matches!(end.keeper, Keeper::Nobody),
+        };
+        if shape.size() < STAGING_THRESHOLD && is_free_on_host(src) && is_free_on_host(dst) {
+            // SAFETY: by the caller's promise. Queueing this would take longer than doing it.
+            return unsafe { self.copy(src, dst, shape) }.map(|()| Fence::passed());
+        }
         let mut plan = self.prepare(src, dst, shape, Timing::Queued)?;
         let (mut held, watch) = (Held::default(), observe::start(self));
+        let mut host = match (&src.keeper, &dst.keeper) {
+            (Keeper::Nobody, _) | (_, Keeper::Nobody) => HostEnd::Exclusive(None),
+            _ => HostEnd::Shared,
+        };
         // SAFETY: by the caller's promise.
-        let queued = unsafe { self.queue_plan(src, dst, &mut plan, &mut held) };
+        let queued = unsafe { self.queue_plan(src, dst, &mut plan, &mut held, &mut host) };
         let fence = queued.inspect_err(|_| drop(self.stream().synchronize()))?;
         observe::note(self, watch, Some(src), &plan, Some(&fence));
         if !plan.leases.is_empty() {
             // Not a release, which a failure would leak: every later fork would wait for it.
             watcher::after(fence.clone(), move || drop(plan.leases));
         }
-        if !held.is_empty() {
-            watcher::release_after(vec![Work::Fenced(fence.clone())], held);
-            self.queue()
-                .pace(fence.clone(), src.size.min(STAGING_THRESHOLD));
+        if held.size() == 0 {
+            return Ok(fence);
         }
+        self.queue().pace(fence.clone(), held.size());
+        if let HostEnd::Exclusive(Some(epilogue)) = host {
+            return Ok(fence.then(Box::new(move || {
+                epilogue();
+                drop(held);
+            })));
+        }
+        watcher::release_after(vec![Work::Fenced(fence.clone())], held);
         Ok(fence)
     }
 
@@ -74,6 +100,7 @@ impl Call<'_> {
         dst: &End,
         plan: &mut Plan,
         held: &mut Held,
+        host: &mut HostEnd,
     ) -> Result<Fence> {
         if let Some(snapshot) = snapshot::take(self, plan)? {
             self.record(src, snapshot.taken())?;
@@ -82,11 +109,9 @@ impl Call<'_> {
             self.queue().note_errand(fence.clone());
             return self.record(dst, &fence).map(|()| fence);
         }
-        let source_is_ready = matches!(src.keeper, Keeper::Nobody);
         for leg in &mut plan.legs {
-            held.source_is_ready = source_is_ready;
             // SAFETY: by the caller's promise, or by the records below.
-            unsafe { self.run_leg(leg, plan.span, Timing::Queued, held) }?;
+            unsafe { self.run_leg(leg, plan.span, Timing::Queued, held, host) }?;
         }
         let fence = self.stream().fence()?;
         self.record(src, &fence)?;
@@ -102,6 +127,7 @@ impl Call<'_> {
         span: Span,
         timing: Timing,
         held: &mut Held,
+        host: &mut HostEnd,
     ) -> Result<()> {
         let stream = self.stream();
         let tape = || Tape::new(leg.shape.clone());
@@ -118,7 +144,7 @@ impl Call<'_> {
                 }
                 (Span::Link(direction), Path::Pageable) => {
                     let queued = timing == Timing::Queued
-                        && staging::queue(self.queue(), tape(), direction, held)?;
+                        && staging::queue(self.queue(), tape(), direction, held, host)?;
                     if !queued {
                         leg.path = stage_and_wait(stream, &tape(), direction)?;
                     }

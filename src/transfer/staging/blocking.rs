@@ -135,7 +135,7 @@ unsafe fn take_turn(
         held: Held::default(),
     };
     let helpers = match flow {
-        Flow::Memory(direction) => method(direction).1,
+        Flow::Memory(direction) => crew::worth_waking(tape.len(), method(direction, tape.len()).1),
         Flow::File(_) => usize::MAX,
     };
     crew::post(&work, helpers, |posted| {

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use crossbeam::atomic::AtomicCell;
 use crossbeam::utils::CachePadded;
 
 use crate::{config, driver};
@@ -19,6 +20,9 @@ use crate::{config, driver};
 const MOST_HELPERS: usize = 12;
 /// Long enough to span the gaps within a copy, and between those of a loop.
 const SPIN: Duration = Duration::from_micros(300);
+
+const WORTH_WAKING: usize = 2 << 20;
+const SERIES_GAP: Duration = Duration::from_millis(1);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -42,6 +46,8 @@ struct Bench {
 }
 
 static BENCHES: [Bench; 8] = [const { Bench::new() }; 8];
+/// Whether a helper has been called, and has yet to call others.
+static RISING: AtomicBool = AtomicBool::new(false);
 static HELPERS: OnceLock<Vec<Helper>> = OnceLock::new();
 
 struct Helper {
@@ -98,7 +104,10 @@ impl Posted<'_> {
     /// Lets the first `count` pieces be done.
     pub(super) fn open(&self, count: usize) {
         self.bench.open.fetch_max(self.first + count, Release);
-        wake(self.bench);
+        // Each call costs microseconds, so the owner lets one helper get up before it calls another.
+        if !RISING.load(Relaxed) {
+            wake(self.bench);
+        }
     }
 
     /// Does one piece on this thread, if one is open.
@@ -117,6 +126,26 @@ impl Drop for Posted<'_> {
         }
         self.bench.finished.store(open, Relaxed);
         self.bench.occupied.store(false, Release);
+    }
+}
+
+/// How many of `wanted` helpers to ask for on a job of `size` bytes. A sleeping core takes longer to
+/// wake than a small job takes, so such a job goes alone, unless it looks like one of a series.
+pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
+    static LAST_JOB: AtomicCell<Option<Instant>> = AtomicCell::new(None);
+    let now = Instant::now();
+    let is_in_series = LAST_JOB
+        .swap(Some(now))
+        .is_some_and(|last| now - last < SERIES_GAP);
+    let is_awake = |helper: &Helper| !helper.asleep.load(Relaxed);
+    let has_help = HELPERS
+        .get()
+        .and_then(|all| all.first())
+        .is_some_and(is_awake);
+    if size >= WORTH_WAKING || is_in_series || has_help {
+        wanted
+    } else {
+        0
     }
 }
 
@@ -170,6 +199,7 @@ fn wake(bench: &Bench) {
         helper.asleep.load(Relaxed) && bench.backlog() > 1 && helper.asleep.swap(false, Relaxed)
     };
     if let Some(helper) = wanted.find(rouse) {
+        RISING.store(true, Relaxed);
         helper.thread.unpark();
     }
 }
@@ -197,6 +227,7 @@ fn help(rank: usize) {
         asleep.store(true, Relaxed);
         thread::park();
         asleep.store(false, Relaxed);
+        RISING.store(false, Relaxed);
         if let Some(bench) = benches().max_by_key(|bench| bench.backlog()) {
             wake(bench);
             wake(bench);

@@ -9,7 +9,7 @@ mod streamed;
 
 pub(super) use blocking::run;
 pub(super) use ring::SLOTS;
-pub(super) use streamed::{queue, queue_on_host};
+pub(super) use streamed::{HostEnd, queue, queue_on_host};
 
 use std::fs::File;
 use std::io;
@@ -43,12 +43,19 @@ const STREAMING_HELPERS: usize = 8;
 /// With fewer helpers than this, shared stores are the slower kind.
 const SHARED_HELPERS: usize = 9;
 
-/// How the CPU writes its part of a copy in `direction`, and how many helpers are of use for that.
-fn method(direction: Direction) -> (Stores, usize) {
-    if direction == Direction::Up && memcopy::can_store_shared() && crew::size() >= SHARED_HELPERS {
-        return (Stores::Shared, usize::MAX);
+/// Shared stores gain nothing on a copy that ends before the link is at full speed.
+const SHARED_SIZE: usize = 2 << 20;
+
+/// How the CPU writes `size` bytes in `direction`, and how many helpers are of use for that.
+fn method(direction: Direction, size: usize) -> (Stores, usize) {
+    let may_share = size >= SHARED_SIZE && memcopy::can_store_shared();
+    match direction {
+        Direction::Up if may_share && crew::size() >= SHARED_HELPERS => {
+            (Stores::Shared, usize::MAX)
+        }
+        Direction::Down if size < STAGING_THRESHOLD => (Stores::Cached, 0),
+        _ => (Stores::Streaming, STREAMING_HELPERS),
     }
-    (Stores::Streaming, STREAMING_HELPERS)
 }
 
 /// The bytes that a thread takes at a time: few enough that the first DMA starts early.
@@ -61,10 +68,7 @@ fn piece_size(total: usize) -> usize {
 /// # Safety
 /// Both are valid, and no other thread or DMA conflicts with this one there.
 unsafe fn shuttle(tape: &Tape, range: Range<usize>, slot: u64, direction: Direction) {
-    let stores = match tape.len() {
-        ..STAGING_THRESHOLD => Stores::Cached,
-        _ => method(direction).0,
-    };
+    let (stores, _) = method(direction, tape.len());
     tape.for_each_run(range, |offset, run| {
         let staged = slot + offset as u64;
         let run = match direction {
@@ -105,10 +109,14 @@ fn for_each_piece(range: Range<usize>, direction: Direction, work: impl Fn(Range
         return work(range);
     }
     let size = piece_size(range.len());
-    crew::for_each(range.len().div_ceil(size), method(direction).1, &|index| {
-        let start = range.start + index * size;
-        work(start..range.end.min(start + size));
-    });
+    crew::for_each(
+        range.len().div_ceil(size),
+        crew::worth_waking(range.len(), method(direction, range.len()).1),
+        &|index| {
+            let start = range.start + index * size;
+            work(start..range.end.min(start + size));
+        },
+    );
 }
 
 /// # Safety

@@ -12,7 +12,7 @@ use cudarc::driver::sys;
 
 use super::ring::{self, Lane, SLOTS};
 use super::{copy_on_host, crew, for_each_piece, shuttle};
-use crate::order::{Gpu, Stream};
+use crate::order::{Epilogue, Gpu, Stream};
 use crate::transfer::dma::{self, Held};
 use crate::transfer::path::STAGING_THRESHOLD;
 use crate::transfer::queue::Queue;
@@ -21,37 +21,51 @@ use crate::{Result, driver};
 
 /// A callback costs the stream some 60 µs, which a smaller chunk does not earn back.
 const SMALLEST_CHUNK: usize = 2 << 20;
+/// A copy up to this size has pinned memory of its own rather than a lane.
+const OWN_SLOT: usize = 1 << 20;
 /// With this many copies queued on a lane, the next call waits for the oldest.
 const MOST_BACKLOG: usize = 16;
+
+/// The host end of a queued copy.
+pub(in crate::transfer) enum HostEnd {
+    /// Other queued work may use it, so the CPU may touch it only in the stream's order.
+    Shared,
+    /// Nothing else uses it until the copy's fence has passed. A small copy can then do without a
+    /// callback: the caller reads a source at once, and an epilogue fills a destination.
+    Exclusive(Option<Epilogue>),
+}
 
 /// Queues `tape` on `queue`. False, with nothing queued, if there is no staging memory to be had at
 /// once.
 ///
 /// # Safety
 /// The tape's memory stays valid and borrowed, and `held` alive, until the queue's stream has passed
-/// this point. The context is current.
+/// this point and the epilogue, if any, has run. The context is current.
 pub(in crate::transfer) unsafe fn queue(
     queue: &Queue,
     tape: Tape,
     direction: Direction,
     held: &mut Held,
+    host: &mut HostEnd,
 ) -> Result<bool> {
     let (stream, len) = (queue.line(), tape.len());
     let copy = Chunks {
         tape: Arc::new(tape),
         direction,
     };
-    if len < STAGING_THRESHOLD {
+    if len >= STAGING_THRESHOLD {
+        crew::size();
+    }
+    if len <= OWN_SLOT {
         let Some(slot) = held.pin(len) else {
             return Ok(false);
         };
         // SAFETY: by the caller's promise, and the slot is this copy's alone.
-        return unsafe { copy.queue_small(stream, slot, held) }.map(|()| true);
+        return unsafe { copy.queue_small(stream, slot, held, host) }.map(|()| true);
     }
     let Some(mut taken) = ring::take_to_stream(stream) else {
         return Ok(false);
     };
-    crew::size();
     let lane = taken.lane();
     if lane.backlog.len() >= MOST_BACKLOG {
         lane.backlog[0].wait()?;
@@ -87,16 +101,40 @@ struct Chunks {
 impl Chunks {
     /// # Safety
     /// As for [`queue_chunk`](Self::queue_chunk).
-    unsafe fn queue_small(&self, stream: &Stream, slot: (u64, u64), held: &mut Held) -> Result<()> {
+    unsafe fn queue_small(
+        &self,
+        stream: &Stream,
+        slot: (u64, u64),
+        held: &mut Held,
+        host: &mut HostEnd,
+    ) -> Result<()> {
         let all = 0..self.tape.len();
-        // SAFETY: both arms only pass the caller's promise on.
-        unsafe {
-            if self.direction == Direction::Up && held.source_is_ready {
-                shuttle(&self.tape, all.clone(), slot.0, self.direction);
-                self.queue_dma(stream, all, slot.1, held)
-            } else {
-                self.queue_chunk(stream, all, slot, held)
-            }
+        let HostEnd::Exclusive(epilogue) = host else {
+            // SAFETY: by the caller's promise.
+            return unsafe { self.queue_chunk(stream, all, slot, held) };
+        };
+        // SAFETY: by the caller's promise.
+        let on_cpu = unsafe { self.on_cpu(all.clone(), slot.0) };
+        match self.direction {
+            Direction::Up => on_cpu(),
+            Direction::Down => *epilogue = Some(Box::new(on_cpu)),
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { self.queue_dma(stream, all, slot.1, held) }
+    }
+
+    /// The CPU's half of one chunk.
+    ///
+    /// # Safety
+    /// When it is called, the tape's memory and the slot are valid, and this chunk's alone.
+    unsafe fn on_cpu(&self, chunk: Range<usize>, slot: u64) -> impl FnOnce() + Send + use<> {
+        let (tape, direction) = (self.tape.clone(), self.direction);
+        move || {
+            for_each_piece(chunk.clone(), direction, |piece| {
+                let place = slot + (piece.start - chunk.start) as u64;
+                // SAFETY: by the caller's promise, and the pieces are disjoint.
+                unsafe { shuttle(&tape, piece, place, direction) };
+            });
         }
     }
 
@@ -158,17 +196,11 @@ impl Chunks {
         (slot, slot_on_gpu): (u64, u64),
         held: &mut Held,
     ) -> Result<()> {
-        let (tape, direction, chunk) = (self.tape.clone(), self.direction, bytes.clone());
-        let on_cpu = move || {
-            for_each_piece(chunk.clone(), direction, |piece| {
-                let place = slot + (piece.start - chunk.start) as u64;
-                // SAFETY: by the caller's promise, and the pieces are disjoint.
-                unsafe { shuttle(&tape, piece, place, direction) };
-            });
-        };
+        // SAFETY: by the caller's promise.
+        let on_cpu = unsafe { self.on_cpu(bytes.clone(), slot) };
         // SAFETY: by the caller's promise.
         let on_link = || unsafe { self.queue_dma(stream, bytes, slot_on_gpu, held) };
-        match direction {
+        match self.direction {
             Direction::Up => queue_callback(stream, on_cpu).and_then(|()| on_link()),
             Direction::Down => on_link().and_then(|()| queue_callback(stream, on_cpu)),
         }
