@@ -1,14 +1,16 @@
 //! What a fork does to segments, so that the child has a heap of its own.
 //!
-//! The heap's handlers call these in order: [`drain_leases`]; then, with every lock held,
+//! The heap's handlers call these in order: [`drain_leases`] and [`find_registrations`]; then, with every lock held,
 //! [`prepare`] and [`in_parent`] or [`in_child`]; and [`allow_leases`] last.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::os::Mapping;
-use super::segment::{SEGMENTS, Segment, Source};
+use super::segment::{SEGMENTS, Segment, Source, for_each_segment};
 use super::twin::LEASES;
 use crate::counters::Kind;
+use crate::driver;
+use crate::registry::PAGE;
 
 /// Stops new transfers through twin views, and waits for the others.
 pub(crate) fn drain_leases() {
@@ -19,12 +21,30 @@ pub(crate) fn allow_leases() {
     LEASES.reopen();
 }
 
+/// Finds twins whose first address the program has registered itself. Only the driver can tell.
+pub(crate) fn find_registrations() {
+    let mut any_twin = false;
+    for_each_segment(|segment| any_twin |= segment.views.is_shared());
+    if any_twin && driver::is_loaded() {
+        // Loads the table with no lock held.
+        driver::describe(0);
+        for_each_segment(|segment| {
+            let mut pages = segment.region.range().step_by(PAGE);
+            if segment.views.is_shared() && pages.any(|addr| driver::describe(addr).is_some()) {
+                segment.views.keep_shared();
+            }
+        });
+    }
+}
+
 /// Leaves the list of segments locked.
 pub(crate) fn prepare() {
     let segments = SEGMENTS.lock();
     for segment in segments.in_use.iter() {
         let (base, len) = (segment.region.range().start, segment.len());
-        if let Some(private) = segment.views.take_private(len) {
+        if segment.views.must_stay_shared() {
+            copy_for_child(segment);
+        } else if let Some(private) = segment.views.take_private(len) {
             // SAFETY: an untouched private view shows the file's bytes, whoever wrote them last.
             if !unsafe { private.move_to(base) } {
                 copy_for_child(segment);
@@ -82,6 +102,7 @@ pub(crate) unsafe fn in_child() {
         }
         if segment.source() == Source::Twin {
             segment.views.forget_drivers(segment.len());
+            drop(segment.views.take_private(segment.len()));
         }
         segment.demote();
     };

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
+use super::segment::{SEGMENTS, Segment};
 use super::{Located, locate, pinned, refund};
 use crate::Error;
 use crate::counters::Kind;
@@ -75,6 +76,10 @@ impl<T: Pod, B: Deref<Target = [T]> + Send, const WRITABLE: bool> PinnedInPlace<
             )
         {
             return Ok(this);
+        }
+        if let Some(segment) = Segment::at(addr) {
+            let _list = SEGMENTS.lock();
+            segment.views.keep_shared();
         }
         let registered = Session::open().and_then(|session| {
             // SAFETY: the slice is borrowed from a `'static` owner, which is not touched until the

@@ -11,7 +11,6 @@ mod twin;
 
 pub use in_place::{PinError, PinnedInPlace};
 pub(crate) use managed::limit as managed_limit;
-#[allow(unused_imports)]
 pub(crate) use os::is_stack;
 pub(crate) use segment::{Segment, Source, for_each_segment};
 pub(crate) use twin::{TwinLease, check as check_twins, unregister_forked};

@@ -6,8 +6,8 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::os::{self, Mapping};
 use super::segment::{SEGMENTS, Segment};
@@ -15,6 +15,7 @@ use super::{pinned, refund, touch};
 use crate::counters::Kind;
 use crate::driver::sync::{Gate, pause};
 use crate::driver::{self, Refusal, Session};
+use crate::registry::CHUNK;
 
 /// In Linux from 6.1; an older kernel refuses it, and the segment stays on small pages.
 const MADV_COLLAPSE: c_int = 25;
@@ -45,6 +46,9 @@ pub(super) struct Views {
     drivers: AtomicUsize,
     /// 0 once it has been used.
     private: AtomicUsize,
+    /// The program's view has been registered too. A private view in its place would part it from
+    /// the pages that DMA uses, so a forked child gets a copy instead.
+    registered_in_place: AtomicBool,
 }
 
 /// Whether a twin of `len` bytes could be made, and gives its file.
@@ -87,12 +91,14 @@ pub(super) fn obtain(len: usize) -> Result<[usize; 3], Refusal> {
 }
 
 /// Shared memory gets huge pages only by being collapsed, and only where it has a page already.
-unsafe fn make_huge(chunk: Range<usize>) {
-    // SAFETY: the chunk is fresh, and collapsing it changes no byte.
+unsafe fn make_huge(range: Range<usize>) {
+    // SAFETY: the range is fresh, and collapsing it changes no byte.
     unsafe {
-        (chunk.start as *mut u8).write_volatile(0);
-        if libc::madvise(chunk.start as *mut c_void, chunk.len(), MADV_COLLAPSE) != 0 {
-            touch::every_page(chunk);
+        for chunk in range.clone().step_by(CHUNK) {
+            (chunk as *mut u8).write_volatile(0);
+        }
+        if libc::madvise(range.start as *mut c_void, range.len(), MADV_COLLAPSE) != 0 {
+            touch::every_page(range);
         }
     }
 }
@@ -153,7 +159,22 @@ impl Views {
     pub fn open(&self, drivers: usize, private: usize) {
         self.drivers.store(drivers, Relaxed);
         self.private.store(private, Relaxed);
+        self.registered_in_place.store(false, Relaxed);
         self.state.store(UNREGISTERED, Release);
+    }
+
+    /// Whether this is a twin that no fork has made private.
+    pub fn is_shared(&self) -> bool {
+        self.private.load(Relaxed) != 0
+    }
+
+    /// With the list of segments locked.
+    pub fn keep_shared(&self) {
+        self.registered_in_place.store(true, Relaxed);
+    }
+
+    pub fn must_stay_shared(&self) -> bool {
+        self.is_shared() && self.registered_in_place.load(Relaxed)
     }
 
     /// Waits for whoever is changing the state, and gives it. Unless it is `GONE`, the caller owns

@@ -26,7 +26,7 @@ pub(crate) fn cpus() -> usize {
         // SAFETY: an all-zero set is valid, and the call is given its size.
         let allowed = unsafe {
             let mut set = std::mem::zeroed();
-            libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut set);
+            libc::sched_getaffinity(libc::getpid(), size_of::<libc::cpu_set_t>(), &mut set);
             libc::CPU_COUNT(&set) as usize
         };
         let unified = tightest("", "cpu.max", |text| {

@@ -48,6 +48,7 @@ fn start_now() -> Result<usize, Refusal> {
     let _reentry = forbid_on_this_thread();
     let _permit = permit().ok_or(Refusal::Closed)?;
     let outcome = Table::get().and_then(|table| {
+        watch_for_fork();
         let mut count = 0;
         // SAFETY: `count` is valid for writing.
         let code = unsafe {
@@ -68,6 +69,18 @@ fn start_now() -> Result<usize, Refusal> {
     *STARTED.get_or_init(|| outcome)
 }
 
+/// The table for a question that needs no start. A child that inherited it may ask only once it
+/// has started the driver itself.
+#[inline]
+pub(super) fn table_for_queries() -> Option<&'static Table> {
+    may_call().ok()?;
+    let table = Table::get().ok()?;
+    match STARTED.get() {
+        Some(started) => started.is_ok().then_some(table),
+        None => (table.loaded_by == std::process::id()).then_some(table),
+    }
+}
+
 /// Why the driver is known to be of no use, found without calling it.
 pub(crate) fn absence() -> Option<Refusal> {
     if !usable() {
@@ -76,7 +89,7 @@ pub(crate) fn absence() -> Option<Refusal> {
     STARTED.get()?.err()
 }
 
-/// False once exit has begun, and in a child forked after the driver was loaded.
+/// False once exit has begun, and in a child forked after the driver was started.
 #[inline]
 pub(crate) fn usable() -> bool {
     !CLOSED.load(Relaxed)
@@ -131,6 +144,8 @@ impl Drop for Forbidden {
 /// Exit handlers run newest first, so this one runs before those that the driver has set so far.
 pub(super) fn watch_for_exit() {
     extern "C" fn on_exit() {
+        // It reads events, so it needs the driver still open.
+        crate::profile::finish();
         if !CLOSED.swap(true, Relaxed) {
             let began = Instant::now();
             CALLERS.shut(|| began.elapsed() < EXIT_PATIENCE);
@@ -140,7 +155,7 @@ pub(super) fn watch_for_exit() {
     unsafe { libc::atexit(on_exit) };
 }
 
-pub(super) fn watch_for_fork() {
+fn watch_for_fork() {
     extern "C" fn in_child() {
         CLOSED.store(true, Relaxed);
     }

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use cudarc::driver::sys::CUstream;
 
+use super::lifetime::table_for_queries;
 use super::table::{Location, Table, check};
-use super::{Refusal, Session, may_call, ready};
+use super::{Refusal, Session, ready};
 use crate::counters::Kind;
 
 const REGISTER_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
@@ -54,8 +55,7 @@ pub(crate) fn describe(addr: usize) -> Option<Foreign> {
     const MEMORY_TYPE_HOST: c_uint = 1;
     // Memory type, device pointer, is managed, device ordinal, range start, range size.
     let mut attributes: [c_uint; 6] = [2, 3, 8, 9, 11, 12];
-    may_call().ok()?;
-    let table = Table::get().ok()?;
+    let table = table_for_queries()?;
     let (mut memory_type, mut managed, mut ordinal): (c_uint, c_uint, c_int) = (0, 0, 0);
     let (mut on_device, mut start, mut size) = (0u64, 0u64, 0usize);
     let mut results: [*mut c_void; 6] = [

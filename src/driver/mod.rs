@@ -11,11 +11,10 @@ pub(crate) mod sync;
 mod table;
 
 pub(crate) use context::{RelaxedCapture, Session, check_managed_access};
-#[allow(unused_imports)]
 pub(crate) use lifetime::{
     Permit, absence, forbid_on_this_thread, may_call, permit, ready, start, stay_loaded, usable,
 };
 pub use memory::Advice;
-#[allow(unused_imports)]
-pub(crate) use memory::{Foreign, describe, prefetch};
+pub(crate) use memory::{describe, prefetch};
 pub(crate) use refusal::Refusal;
+pub(crate) use table::is_loaded;

@@ -21,6 +21,8 @@ macro_rules! table {
         optional { $($extra:ident = $extra_symbol:literal ($($extra_argument:ty),*);)* }
     ) => {
         pub(super) struct Table {
+            /// The process that loaded it.
+            pub loaded_by: u32,
             $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)*
             $(pub $extra: Option<unsafe extern "C" fn($($extra_argument),*) -> u32>,)*
         }
@@ -30,6 +32,7 @@ macro_rules! table {
                 // SAFETY: each symbol has the signature that cuda.h declares for it.
                 unsafe {
                     Ok(Self {
+                        loaded_by: std::process::id(),
                         $($name: symbol(library, $symbol).ok_or(Refusal::MissingSymbol($symbol))?,)*
                         $($extra: symbol(library, $extra_symbol),)*
                     })
@@ -93,16 +96,22 @@ impl Table {
 
     #[cold]
     fn load() -> Result<Self, Refusal> {
-        // In cudarc's order, so that both find the same library.
-        let library = [c"libcuda.so", c"libcuda.so.1"]
-            .into_iter()
-            // SAFETY: the driver's initialisers are sound to run at any time.
-            .map(|name| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) })
-            .find(|library| !library.is_null())
-            .ok_or(Refusal::NoLibrary)?;
-        super::lifetime::watch_for_fork();
-        Self::resolve(library)
+        Self::resolve(open_library(0).ok_or(Refusal::NoLibrary)?)
     }
+}
+
+/// Whether anyone in this process has loaded the driver.
+pub(crate) fn is_loaded() -> bool {
+    open_library(libc::RTLD_NOLOAD).is_some()
+}
+
+/// Tries the names in cudarc's order, so that both find the same library.
+fn open_library(flags: c_int) -> Option<Handle> {
+    [c"libcuda.so", c"libcuda.so.1"]
+        .into_iter()
+        // SAFETY: the driver's initialisers are sound to run at any time.
+        .map(|name| unsafe { libc::dlopen(name.as_ptr(), flags | libc::RTLD_LAZY) })
+        .find(|library| !library.is_null())
 }
 
 /// Turns the result of the driver's function `call` into ours.

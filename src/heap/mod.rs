@@ -28,12 +28,10 @@ mod thread;
 mod validate;
 
 pub use advice::advise;
-#[allow(unused_imports)]
 pub(crate) use allocation::{Allocation, Reclaim, set_reclaimer};
 pub use allocators::{ManagedAlloc, PinnedAlloc};
 pub use control::{configure, stats, trim};
 pub use global::Heap;
-#[allow(unused_imports)]
 pub(crate) use marks::{Watch, watch};
 pub use outlook::Outlook;
 pub use pool::{Pool, PoolStats};

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 
 use super::arena::{Arena, SHARD_USERS, SHARDS, SHARDS_USED};
 use super::class::{CLASSES, Class};
-use super::fork;
+use super::{fork, janitor};
 use crate::backing::Source;
 use crate::counters::Kind;
 use crate::driver::sync::Lock;
@@ -18,6 +18,8 @@ use crate::registry::meta::Zeroed;
 
 /// The most blocks that one refill takes.
 const BATCH_MAX: usize = 128;
+/// The caches of this many shards are worth a thread to empty them.
+const SHARDS_WORTH_A_JANITOR: usize = 6;
 
 /// A stack of free blocks of one class, all from the thread's home arena.
 pub(super) struct Bin {
@@ -219,6 +221,9 @@ impl Thread {
         drop(threads);
         if FIRST.swap(false, Relaxed) {
             driver::stay_loaded();
+        }
+        if shard >= SHARDS_WORTH_A_JANITOR {
+            janitor::start();
         }
     }
 

@@ -151,3 +151,49 @@ fn the_parent_gets_pinned_memory_again_after_a_fork() {
         assert!(!on_simulator() || sim::pinned_bytes() <= 2 * MIB);
     });
 }
+
+#[test]
+fn a_vector_that_the_program_registered_stays_registered() {
+    use cuheap::cudarc::driver::{CudaContext, sys};
+    isolated(
+        if crate::DRIVER_VISIBLE {
+            super::PLAIN
+        } else {
+            PINNED
+        },
+        || {
+            let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+            let mut data = filled(3 * MIB, 1);
+            let start = data.as_mut_ptr();
+            let is_shared = || {
+                let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+                let head = format!("{:x}-", start.addr());
+                maps.lines()
+                    .any(|line| line.starts_with(&head) && line.contains(" rw-s "))
+            };
+            // SAFETY: the vector is unregistered before it is freed.
+            unsafe { sys::cuMemHostRegister_v2(start.cast(), data.len(), 0) }
+                .result()
+                .unwrap();
+            let child = || {
+                let right = holds_only(&data, 1);
+                std::hint::black_box(&mut data).fill(3);
+                right
+            };
+            forked(child, || ());
+            // The simulator copies by address, so only this shows that the pages are the same ones.
+            assert_eq!(is_shared(), !crate::DRIVER_VISIBLE);
+            assert!(holds_only(&data, 1));
+            data.fill(2);
+            let back = stream
+                .clone_dtoh(&stream.clone_htod(&data).unwrap())
+                .unwrap();
+            stream.synchronize().unwrap();
+            assert!(holds_only(&back, 2));
+            // SAFETY: the copy is done.
+            unsafe { sys::cuMemHostUnregister(start.cast()) }
+                .result()
+                .unwrap();
+        },
+    );
+}
