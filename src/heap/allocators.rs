@@ -7,7 +7,7 @@ use allocator_api2::alloc::{AllocError, Allocator};
 
 use super::arena::{Arena, Intent};
 use super::span::Span;
-use super::{Pool, allocation, thread};
+use super::{Pool, allocation, marks, thread};
 use crate::counters::Kind;
 
 /// Allocates pinned memory, or plain memory where none can be had, under any global allocator.
@@ -122,6 +122,7 @@ unsafe fn reshape(
     };
     let moved = take(supply, new, intent)?;
     if old.size() > 0 {
+        marks::note_move(addr, moved);
         // SAFETY: both blocks are live, distinct and long enough; the caller gives up the old.
         unsafe {
             (moved as *mut u8).copy_from_nonoverlapping(block.as_ptr(), old.size().min(new.size()));

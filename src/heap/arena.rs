@@ -329,7 +329,7 @@ impl Arena {
             }
         }
         if marked && shrinks {
-            marks::clear(span, addr);
+            marks::on_shrink(span, addr);
         }
         true
     }

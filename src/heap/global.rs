@@ -157,6 +157,9 @@ unsafe impl GlobalAlloc for Heap {
             },
         );
         if !moved.is_null() {
+            if Class::of(old).is_none_or(marks::needs_lookup) {
+                marks::note_move(block as usize, moved as usize);
+            }
             // SAFETY: both blocks are live, distinct and long enough; the caller gives up the old.
             unsafe {
                 moved.copy_from_nonoverlapping(block, old.size().min(size));

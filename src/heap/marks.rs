@@ -1,6 +1,6 @@
-//! Marks on live blocks: that one is watched, or has advice.
+//! Marks on live blocks: that one is watched, has advice, or took a watched block's place.
 //!
-//! A mark is a word beside the block's span, with two flags and a generation that a free moves on.
+//! A mark is a word beside the block's span, with three flags and a generation that a free moves on.
 //! Words are never unmapped and generations never go back, so a watch needs no destructor.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -15,7 +15,8 @@ use crate::registry::{self, meta::Zeroed};
 
 const WATCHED: usize = 1;
 const ADVISED: usize = 2;
-const FLAGS: usize = WATCHED | ADVISED;
+const MOVED: usize = 4;
+const FLAGS: usize = WATCHED | ADVISED | MOVED;
 
 /// By class: how many blocks are marked, plus `MIXED`. At 0, the global heap's `dealloc` caches a
 /// block without looking it up.
@@ -62,10 +63,33 @@ pub(super) fn mark_advised(addr: usize) {
     mark(addr, ADVISED);
 }
 
-fn mark(addr: usize, flag: usize) -> Option<Watch> {
+/// Notes that `realloc` is moving the live block at `old` to the one at `new`.
+#[inline(never)]
+pub(super) fn note_move(old: usize, new: usize) {
+    if Span::at(old).is_some_and(|span| flags_of(span, old) & (WATCHED | MOVED) != 0) {
+        mark(new, MOVED);
+    }
+}
+
+/// Whether `realloc` moved a watched block to the live one that holds `addr`. It says so once.
+pub(crate) fn take_moved(addr: usize) -> bool {
+    let Some(span) = live_span(addr).filter(|span| flags_of(span, addr) & MOVED != 0) else {
+        return false;
+    };
+    let before = word_of(span, addr).map_or(0, |word| word.fetch_and(!MOVED, Relaxed));
+    if let Some(class) = span.class.get().filter(|_| before & FLAGS == MOVED) {
+        CAUTION[class.index()].fetch_sub(1, Relaxed);
+    }
+    before & MOVED != 0
+}
+
+fn live_span(addr: usize) -> Option<&'static Span> {
     registry::region_at(addr)?;
-    let span = Span::at(addr)?;
-    span.extent.block_at(addr)?;
+    Span::at(addr).filter(|span| span.extent.block_at(addr).is_some())
+}
+
+fn mark(addr: usize, flag: usize) -> Option<Watch> {
+    let span = live_span(addr)?;
     if let Some(class) = span.class.get() {
         provide_table(span, class.shape().blocks.into())?;
     }
@@ -74,10 +98,8 @@ fn mark(addr: usize, flag: usize) -> Option<Watch> {
     if let Some(class) = span.class.get().filter(|_| before & FLAGS == 0) {
         CAUTION[class.index()].fetch_add(1, Relaxed);
     }
-    Some(Watch {
-        word,
-        generation: before | FLAGS,
-    })
+    let generation = before | FLAGS;
+    Some(Watch { word, generation })
 }
 
 /// A table's first word is the number of those that follow.
@@ -129,12 +151,22 @@ pub(super) fn is_advised(span: &'static Span, addr: usize) -> bool {
 }
 
 /// Ends a marked block's generation. Only the block's owner calls it, so nobody is marking it.
-pub(super) fn clear(span: &'static Span, addr: usize) {
+fn clear(span: &'static Span, addr: usize) {
     if let Some(word) = word_of(span, addr) {
         word.store((word.load(Relaxed) | FLAGS) + 1, Release);
     }
     if let Some(class) = span.class.get() {
         CAUTION[class.index()].fetch_sub(1, Relaxed);
+    }
+}
+
+/// Notes that a marked block has been shrunk where it lies.
+#[cold]
+pub(super) fn on_shrink(span: &'static Span, addr: usize) {
+    let moved = flags_of(span, addr) & MOVED != 0;
+    clear(span, addr);
+    if moved {
+        mark(addr, MOVED);
     }
 }
 
@@ -182,6 +214,8 @@ mod tests {
                 let before_growing = watch(next as usize).unwrap();
                 let grown = heap.realloc(next, bytes(size - 1), 3 * size);
                 assert_eq!(before_growing.is_live(), grown == next);
+                assert_eq!(take_moved(grown as usize + size), grown != next);
+                assert!(!take_moved(grown as usize));
                 heap.dealloc(grown, bytes(3 * size));
                 assert!(!before_growing.is_live());
             }

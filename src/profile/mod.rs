@@ -21,7 +21,6 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Instant;
 
-#[allow(unused_imports)]
 pub(crate) use ledger::finish;
 pub(crate) use ledger::{Sample, Timer, record};
 pub use report::{Activity, Cause, Entry, Repeat, Report};
