@@ -71,8 +71,8 @@ impl<'a> Argument<'a> {
         unsafe { erased.as_mut_ptr().cast::<B>().write_unaligned(borrow) };
         Self {
             borrow: erased,
-            // SAFETY: `as_end` passes the value that was just written, one use at a time.
             to_end: |erased, stream| {
+                // SAFETY: `as_end` passes the value that was just written, one use at a time.
                 unsafe { erased.as_ptr().cast::<B>().read_unaligned() }.end(stream)
             },
             element,

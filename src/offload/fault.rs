@@ -75,6 +75,16 @@ pub(super) fn stale(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
 }
 
 #[cold]
+pub(super) fn moved(site: Site, host: &HostRange, mapping: &str) -> Error {
+    let message = format_args!(
+        "{site}: {host} has moved since it was entered, and {mapping} was freed or moved with \
+         results that never reached the host; call `exit` before the data is dropped or grown, or \
+         keep it in a `Mapped`"
+    );
+    Error::new(ErrorKind::StaleMapping, message)
+}
+
+#[cold]
 pub(super) fn untracked(site: Site, host: &HostRange) -> Error {
     let place = if is_on_stack(host) {
         "on the stack"

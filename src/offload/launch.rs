@@ -1,7 +1,6 @@
 //! Kernel launches.
 
 use std::panic::Location;
-use std::sync::{Arc, MutexGuard};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
@@ -9,16 +8,11 @@ use smallvec::SmallVec;
 
 use super::Site;
 use super::argument::{Argument, Input, Linked, Mode, Output};
-use super::mapping::{Mapping, State, overlap};
-use super::resolve::{Place, Resolved};
+use super::resolve::{MirrorLocks, Resolved, USUAL};
 use super::table::Table;
-use crate::order::Access;
 use crate::profile::Cause;
-use crate::transfer::{Call, Timing, observe};
+use crate::transfer::{Call, observe};
 use crate::{Queue, Result};
-
-/// With no more pointer arguments than this, a launch keeps its lists on the stack.
-const USUAL: usize = 8;
 
 impl Queue {
     /// Begins the argument list of a kernel. Add one argument for each parameter, in order.
@@ -76,11 +70,18 @@ impl<'a> Launch<'a> {
     /// Adds a value: a number, or a plain struct.
     #[inline]
     pub fn arg<T: Pod>(&mut self, value: T) -> &mut Self {
-        let start = self.values.len();
-        self.parameters.push(start);
-        (0..size_of::<T>().div_ceil(8).max(1)).for_each(|_| self.values.push(0));
-        let room: &mut [u8] = bytemuck::cast_slice_mut(&mut self.values[start..]);
-        room[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        const {
+            assert!(
+                size_of::<T>() > 0,
+                "a kernel's parameter cannot be of no size"
+            )
+        };
+        self.parameters.push(self.values.len());
+        for bytes in bytemuck::bytes_of(&value).chunks(size_of::<u64>()) {
+            let mut word = [0; _];
+            word[..bytes.len()].copy_from_slice(bytes);
+            self.values.push(u64::from_ne_bytes(word));
+        }
         self
     }
 
@@ -157,12 +158,13 @@ impl<'a> Launch<'a> {
         let call = Call::begin(self.queue)?.on_behalf_of(self.site, Cause::Implicit);
         let mut arguments = SmallVec::<[Resolved; USUAL]>::new();
         self.resolve(&call, &mut arguments)?;
+        let arguments = arguments.as_slice();
         for (argument, (slot, _)) in arguments.iter().zip(&self.pointers) {
             argument.bring(&call)?;
             self.values[*slot] = argument.kernel_address();
         }
         // SAFETY: by the caller's promise.
-        unsafe { self.queue_kernel(&call, &arguments, config) }?;
+        unsafe { self.queue_kernel(&call, arguments, config) }?;
         let taken = arguments
             .iter()
             .try_for_each(|argument| argument.take_back(&call));
@@ -198,17 +200,10 @@ impl<'a> Launch<'a> {
         arguments: &[Resolved],
         config: LaunchConfig,
     ) -> Result<()> {
-        let mut mirrors = Mirrors::default();
-        mirrors.lock(arguments);
+        let mut locks = MirrorLocks::default();
+        locks.lock(arguments);
         for argument in arguments {
-            if let (Place::Mirror(mapping), true) = (&argument.place, argument.is_read) {
-                mapping.require_written(mirrors.state_of(mapping), self.site, &argument.host)?;
-            }
-            let stand_in = argument.stand_in(argument.data.access);
-            call.order(
-                [stand_in.as_ref().unwrap_or(&argument.data)],
-                Timing::Queued,
-            )?;
+            argument.order(call, &mut locks)?;
         }
 
         let mut builder = self.queue.stream().launch_builder(self.function);
@@ -225,54 +220,10 @@ impl<'a> Launch<'a> {
         }
 
         let recorded = call.stream().fence().and_then(|fence| {
-            arguments.iter().try_for_each(|argument| {
-                let access = argument.data.access;
-                if let (Place::Mirror(mapping), Access::Write) = (&argument.place, access) {
-                    mapping.note_result(mirrors.state_of(mapping), &argument.host);
-                }
-                call.record(
-                    argument.stand_in(access).as_ref().unwrap_or(&argument.data),
-                    &fence,
-                )
-            })
-        });
-        recorded.inspect_err(|_| drop(call.stream().synchronize()))
-    }
-}
-
-/// The locked states of the mappings that a launch uses.
-#[derive(Default)]
-struct Mirrors<'r>(SmallVec<[(&'r Mapping, MutexGuard<'r, State>); USUAL]>);
-
-impl<'r> Mirrors<'r> {
-    fn lock(&mut self, arguments: &'r [Resolved]) {
-        let mappings = arguments
-            .iter()
-            .filter_map(|argument| match &argument.place {
-                Place::Mirror(mapping) => Some(&**mapping),
-                _ => None,
-            });
-        let is_used = |range: &_| {
             arguments
                 .iter()
-                .any(|used| overlap(range, &used.host.bytes()))
-        };
-        // Each once, and in order of address, so that two launches cannot deadlock.
-        let mut last = std::ptr::null();
-        while let Some(next) = (mappings.clone())
-            .filter(|&mapping| std::ptr::from_ref(mapping) > last)
-            .min_by_key(|&mapping| std::ptr::from_ref(mapping))
-        {
-            self.0.push((next, next.lock_when(is_used)));
-            last = next;
-        }
-    }
-
-    fn state_of(&mut self, mapping: &Arc<Mapping>) -> &mut State {
-        let entry = self
-            .0
-            .iter_mut()
-            .find(|(locked, _)| std::ptr::eq(*locked, &**mapping));
-        &mut entry.expect("every mirror is locked").1
+                .try_for_each(|argument| argument.record(call, &mut locks, &fence))
+        });
+        recorded.inspect_err(|_| drop(call.stream().synchronize()))
     }
 }

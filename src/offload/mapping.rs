@@ -11,7 +11,7 @@ use super::{Site, fault};
 use crate::Result;
 use crate::buffer::{DeviceMemory, Region};
 use crate::heap::Watch;
-use crate::order::{Access, Fence, lock};
+use crate::order::{Access, Fence, Stream, Work, lock};
 use crate::transfer::{Call, Direction, End, Run, Shape, Timing};
 
 pub(super) struct Mapping {
@@ -37,6 +37,26 @@ pub(super) struct State {
     is_ahead_of_host: bool,
     /// Being uploaded. An upload needs only a shared borrow, so Rust does not make it exclusive.
     claimed: Vec<Range<u64>>,
+    streak: Streak,
+}
+
+/// The latest kernels, while they keep to one part of the mirror and one stream, whose order then
+/// does all that is needed. The mirror's `Uses` hears of them before any other work is ordered.
+#[derive(Default)]
+struct Streak {
+    part: Range<u64>,
+    write: Option<Fence>,
+    /// Later than `write`.
+    read: Option<Fence>,
+}
+
+impl Streak {
+    /// Whether a kernel on `stream` is already behind all the work that it conflicts with.
+    fn covers(&self, stream: &Stream, part: &HostRange, access: Access) -> bool {
+        let read = self.read.as_ref().filter(|_| access == Access::Read);
+        let ordered = self.write.as_ref().or(read);
+        self.part == part.bytes() && ordered.is_some_and(|fence| fence.is_on(stream))
+    }
 }
 
 impl Mapping {
@@ -85,8 +105,59 @@ impl Mapping {
         state.unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Locks the state for work on `part` that is ordered by the mirror's `Uses`.
     pub(super) fn lock(&self, part: &HostRange) -> MutexGuard<'_, State> {
-        self.lock_when(|claimed| overlap(claimed, &part.bytes()))
+        let mut state = self.lock_when(|claimed| overlap(claimed, &part.bytes()));
+        self.end_streak(&mut state.streak);
+        state
+    }
+
+    /// Puts a kernel that is about to use `part` behind the work that it conflicts with.
+    #[inline]
+    pub(super) fn order_kernel(
+        &self,
+        state: &mut State,
+        stream: &Stream,
+        part: &HostRange,
+        access: Access,
+    ) -> Result<()> {
+        if state.streak.covers(stream, part, access) {
+            return Ok(());
+        }
+        self.end_streak(&mut state.streak);
+        let region = self.region(part);
+        region.uses.order(stream, region.bytes(), access)
+    }
+
+    /// Remembers a kernel. `state` has stayed locked since it was ordered.
+    #[inline]
+    pub(super) fn record_kernel(
+        &self,
+        state: &mut State,
+        part: &HostRange,
+        access: Access,
+        fence: Fence,
+    ) {
+        if state.streak.part != part.bytes() {
+            self.end_streak(&mut state.streak);
+            state.streak.part = part.bytes();
+        }
+        match access {
+            Access::Read => state.streak.read = Some(fence),
+            Access::Write => {
+                (state.streak.write, state.streak.read) = (Some(fence), None);
+                self.note_result(state, part);
+            }
+        }
+    }
+
+    fn end_streak(&self, Streak { part, write, read }: &mut Streak) {
+        for (access, fence) in [(Access::Write, write.take()), (Access::Read, read.take())] {
+            if let Some(fence) = fence {
+                let bytes = self.device_address(part.start)..self.device_address(part.end);
+                (self.region(&self.host).uses).add(bytes, access, Work::Fenced(fence));
+            }
+        }
     }
 
     pub(super) fn require_written(
@@ -102,9 +173,12 @@ impl Mapping {
     }
 
     /// Notes that work on the GPU writes all of `part`.
+    #[inline]
     pub(super) fn note_result(&self, state: &mut State, part: &HostRange) {
         state.is_ahead_of_host = true;
-        self.note_written(state, &Face::whole(*part));
+        if !state.is_full {
+            self.note_written(state, &Face::whole(*part));
+        }
     }
 
     fn note_written(&self, state: &mut State, face: &Face) {
@@ -160,7 +234,14 @@ impl Mapping {
     }
 }
 
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        self.end_streak(&mut lock(&self.state).streak);
+    }
+}
+
 impl State {
+    #[inline]
     pub(super) fn first_gap(&self, part: &HostRange) -> Option<Range<u64>> {
         if self.is_full {
             None

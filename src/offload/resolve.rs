@@ -1,32 +1,37 @@
 //! Where a kernel finds an argument, and what has to happen around the kernel for that.
 
-use std::sync::Arc;
+use std::ptr;
+use std::sync::{Arc, MutexGuard};
+
+use smallvec::SmallVec;
 
 use super::argument::{Argument, Mode};
 use super::fault;
 use super::host_range::HostRange;
-use super::mapping::{self, Mapping};
+use super::mapping::{self, Mapping, State, overlap};
 use super::table::{Entries, Found};
 use crate::backing::{self, Located, TwinLease};
 use crate::buffer::DeviceMemory;
-use crate::order::Access;
+use crate::order::{Access, Fence};
 use crate::transfer::{Call, End, Keeper, Shape, Timing, observe, require_own};
 use crate::{Result, config, driver};
 
+/// With no more pointer arguments than this, a launch keeps its lists on the stack.
+pub(super) const USUAL: usize = 8;
 /// A prefetch moves whole pages, so for less it would mostly move the neighbours.
 const SMALLEST_PREFETCH: usize = 4096;
 
 /// One pointer argument of a running launch.
 pub(super) struct Resolved<'a> {
     /// The data as it was passed.
-    pub(super) data: End<'a>,
-    pub(super) host: HostRange,
-    pub(super) is_read: bool,
-    pub(super) place: Place,
+    data: End<'a>,
+    host: HostRange,
+    is_read: bool,
+    place: Place,
 }
 
-pub(super) enum Place {
-    /// Host memory that nothing has been decided for.
+enum Place {
+    /// Host memory that nothing has been decided for, and the stale mapping that lay there.
     Unmapped(Option<Arc<Mapping>>),
     /// There are no bytes.
     Nowhere,
@@ -38,7 +43,7 @@ pub(super) enum Place {
         lease: Option<TwinLease>,
     },
     /// An implicit copy.
-    Temporary(DeviceMemory),
+    Temporary(Box<DeviceMemory>),
 }
 
 impl<'a> Resolved<'a> {
@@ -94,6 +99,7 @@ impl<'a> Resolved<'a> {
         Ok(())
     }
 
+    #[inline(never)]
     fn place_without_mirror(
         &self,
         call: &Call,
@@ -115,19 +121,46 @@ impl<'a> Resolved<'a> {
             Mode::Linked => Err(fault::not_managed(site, host)),
             Mode::RequirePresent => Err(fault::not_present(site, host, call.queue().ordinal())),
             Mode::InPlace if let Some(pinned) = pinned_place(host) => Ok(pinned),
-            _ => DeviceMemory::new::<u8>(call.stream(), host.size).map(Place::Temporary),
+            _ => Ok(Place::Temporary(Box::new(DeviceMemory::new::<u8>(
+                call.stream(),
+                host.size,
+            )?))),
         }
     }
 
-    /// The memory that the kernel uses, if that is not `data`.
-    #[inline]
-    pub(super) fn stand_in(&self, access: Access) -> Option<End<'_>> {
-        let region = match &self.place {
-            Place::Mirror(mapping) => mapping.region(&self.host),
-            Place::Temporary(memory) => memory.region::<u8>(0, self.host.size),
-            _ => return None,
+    fn temporary(&self, access: Access) -> Option<End<'_>> {
+        let Place::Temporary(memory) = &self.place else {
+            return None;
         };
-        Some(End::region(region, access))
+        Some(End::region(memory.region::<u8>(0, self.host.size), access))
+    }
+
+    /// Puts the kernel behind the work that conflicts with this argument.
+    #[inline]
+    pub(super) fn order(&self, call: &Call, locks: &mut MirrorLocks) -> Result<()> {
+        let access = self.data.access;
+        let Place::Mirror(mapping) = &self.place else {
+            return call.order(
+                [self.temporary(access).as_ref().unwrap_or(&self.data)],
+                Timing::Queued,
+            );
+        };
+        let state = locks.state_of(mapping);
+        if self.is_read {
+            mapping.require_written(state, call.site(), &self.host)?;
+        }
+        mapping.order_kernel(state, call.stream(), &self.host, access)
+    }
+
+    /// Tells the memory that the kernel uses of `fence`.
+    #[inline]
+    pub(super) fn record(&self, call: &Call, locks: &mut MirrorLocks, fence: &Fence) -> Result<()> {
+        let access = self.data.access;
+        let Place::Mirror(mapping) = &self.place else {
+            return call.record(self.temporary(access).as_ref().unwrap_or(&self.data), fence);
+        };
+        mapping.record_kernel(locks.state_of(mapping), &self.host, access, fence.clone());
+        Ok(())
     }
 
     #[inline]
@@ -175,8 +208,9 @@ impl<'a> Resolved<'a> {
     }
 
     /// Copies to or from the temporary, which is accessed as `access` says.
+    #[inline(never)]
     fn copy_implicitly(&self, call: &Call, access: Access) -> Result<()> {
-        let temporary = self.stand_in(access).expect("the place is a temporary");
+        let temporary = self.temporary(access).expect("the place is a temporary");
         let (src, dst) = match access {
             Access::Write => (&self.data, &temporary),
             Access::Read => (&temporary, &self.data),
@@ -191,6 +225,7 @@ impl<'a> Resolved<'a> {
         unsafe { mapping::copy(call, src, dst, shape, timing) }.map(drop)
     }
 
+    #[inline(never)]
     fn prefetch(&self, call: &Call) -> Result<()> {
         call.order([&self.data], Timing::Queued)?;
         let (stream, watch) = (call.stream(), observe::start(call));
@@ -200,6 +235,46 @@ impl<'a> Resolved<'a> {
             observe::note_prefetch(call, watch, size);
         }
         Ok(())
+    }
+}
+
+/// The locked states of the mappings that a launch uses.
+#[derive(Default)]
+pub(super) struct MirrorLocks<'r>(SmallVec<[MirrorLock<'r>; USUAL]>);
+
+/// Of the entries for one mapping, only the first has the guard.
+type MirrorLock<'r> = (&'r Mapping, Option<MutexGuard<'r, State>>);
+
+impl<'r> MirrorLocks<'r> {
+    /// Locks each once, and in order of address, so that two launches cannot deadlock.
+    #[inline]
+    pub(super) fn lock(&mut self, arguments: &'r [Resolved]) {
+        for argument in arguments {
+            if let Place::Mirror(mapping) = &argument.place {
+                self.0.push((mapping, None));
+            }
+        }
+        self.0
+            .sort_unstable_by_key(|(mapping, _)| ptr::from_ref(*mapping));
+        let is_used = |range: &_| {
+            arguments
+                .iter()
+                .any(|used| overlap(range, &used.host.bytes()))
+        };
+        for same in self.0.chunk_by_mut(|a, b| ptr::eq(a.0, b.0)) {
+            same[0].1 = Some(same[0].0.lock_when(is_used));
+        }
+    }
+
+    #[inline]
+    fn state_of(&mut self, mapping: &Mapping) -> &mut State {
+        let first = self
+            .0
+            .iter_mut()
+            .find(|(locked, _)| ptr::eq(*locked, mapping));
+        first
+            .and_then(|(_, state)| state.as_deref_mut())
+            .expect("every mirror is locked")
     }
 }
 

@@ -1,6 +1,6 @@
 //! The present table: one GPU's mappings, by host address.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,11 +10,12 @@ use super::host_range::HostRange;
 use super::mapping::Mapping;
 use super::{Site, fault};
 use crate::order::{PerGpu, lock, watcher};
-use crate::{Queue, Result};
+use crate::{Queue, Result, heap};
 
-const RECENT_BITS: u32 = 6;
+const RECENT_BITS: u32 = 8;
 /// Stale mappings are looked for when the mirrors have doubled, and grown by this much more.
 const SWEEP_SLACK: usize = 64 << 20;
+const MOST_LOSSES: usize = 64;
 
 static TABLES: PerGpu<Table> = PerGpu::new();
 
@@ -38,6 +39,7 @@ impl Table {
                 by_start: BTreeMap::new(),
                 recent: [const { None }; _],
                 bytes_until_sweep: SWEEP_SLACK,
+                losses: VecDeque::new(),
             })))
         });
         table.expect("making a table cannot fail")
@@ -65,6 +67,8 @@ pub(super) struct Entries {
     /// repeated lookup independent of the table's size.
     recent: [Option<Arc<Mapping>>; 1 << RECENT_BITS],
     bytes_until_sweep: usize,
+    /// Stale mappings that took results with them, in words, newest last.
+    losses: VecDeque<String>,
 }
 
 pub(super) enum Found {
@@ -75,7 +79,8 @@ pub(super) enum Found {
 }
 
 impl Entries {
-    /// The mapping that holds all of `host`, which must not be empty. An overlap is an error.
+    /// The mapping that holds all of `host`, which must not be empty. An overlap is an error,
+    /// and so is data that has moved away from its results.
     #[inline]
     pub(super) fn find(&mut self, site: Site, host: &HostRange) -> Result<Found> {
         let slot = (host.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - RECENT_BITS)) as usize;
@@ -97,6 +102,7 @@ impl Entries {
         while let Some(mapping) = self.last_overlapping(host).cloned() {
             if mapping.is_stale() {
                 self.remove(&mapping);
+                self.note_loss(&mapping);
                 found = Found::Stale(mapping);
             } else if mapping.host.contains(host) {
                 return Ok(Found::Present(mapping));
@@ -104,7 +110,23 @@ impl Entries {
                 return Err(fault::partly_present(site, host, &mapping));
             }
         }
+        // The heap knows that the block came from one that was once mapped, but not from which.
+        if heap::take_moved(host.start as usize) {
+            self.sweep();
+            if let Some(loss) = self.losses.pop_back() {
+                return Err(fault::moved(site, host, &loss));
+            }
+        }
         Ok(found)
+    }
+
+    fn note_loss(&mut self, stale: &Mapping) {
+        if stale.is_ahead_of_host() {
+            if self.losses.len() == MOST_LOSSES {
+                self.losses.pop_front();
+            }
+            self.losses.push_back(stale.to_string());
+        }
     }
 
     fn last_overlapping(&self, host: &HostRange) -> Option<&Arc<Mapping>> {
@@ -161,7 +183,12 @@ impl Entries {
 
     /// Frees the mirrors of freed memory.
     fn sweep(&mut self) {
-        self.by_start.retain(|_, mapping| !mapping.is_stale());
+        let stale = self
+            .by_start
+            .extract_if(.., |_, mapping| mapping.is_stale());
+        for (_, mapping) in stale.collect::<Vec<_>>() {
+            self.note_loss(&mapping);
+        }
         self.recent.fill(None);
         let live: usize = self
             .by_start
