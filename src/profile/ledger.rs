@@ -185,16 +185,12 @@ impl Ledger {
 static RECORDER: AtomicU32 = AtomicU32::new(0);
 
 fn begin() {
-    extern "C" fn at_exit() {
-        finish();
-    }
     ledger().trace = settings().trace().and_then(Trace::create);
     RECORDER.store(process::id(), Relaxed);
-    // SAFETY: the handler has no preconditions.
-    unsafe { libc::atexit(at_exit) };
 }
 
-/// Prints the table and ends the trace, as far as the settings ask. Only the first call acts.
+/// Prints the table and ends the trace, as far as the settings ask. It is called at exit, while the
+/// driver is still open. Only the first call acts.
 pub(crate) fn finish() {
     let is_recorder = RECORDER.swap(0, Relaxed) == process::id();
     if is_recorder && (settings().profile() || settings().trace().is_some()) {

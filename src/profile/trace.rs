@@ -1,7 +1,6 @@
 //! The timeline, in the JSON array form of the Trace Event Format. Viewers accept that form without
 //! its closing bracket.
 
-use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -20,11 +19,20 @@ use crate::config::say;
 /// A GPU, and a stream's handle or `None` for host threads.
 pub(super) type Track = (usize, Option<usize>);
 
+/// Slices that overlap by less did so only in the conversion from a GPU's clock.
+const CLOCK_ERROR: Duration = Duration::from_micros(50);
+
 pub(super) struct Trace {
     path: PathBuf,
     /// `None` after a failure, which has been reported.
     file: Option<BufWriter<File>>,
-    tracks: HashMap<Track, usize>,
+    rows: Vec<Row>,
+}
+
+/// The slices of one row must not overlap, so a track gets more rows where its work does.
+struct Row {
+    track: Track,
+    end: Instant,
 }
 
 impl Trace {
@@ -36,7 +44,7 @@ impl Trace {
         let mut trace = Self {
             path,
             file: Some(BufWriter::new(file)),
-            tracks: HashMap::new(),
+            rows: Vec::new(),
         };
         let name = json!({"name": "cuheap"});
         trace.write(
@@ -47,7 +55,13 @@ impl Trace {
     }
 
     /// Adds one piece of the work that `entry` sums up.
-    pub(super) fn add(&mut self, entry: &Entry, bytes: usize, track: Track, span: Range<Instant>) {
+    pub(super) fn add(
+        &mut self,
+        entry: &Entry,
+        bytes: usize,
+        track: Track,
+        mut span: Range<Instant>,
+    ) {
         let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
         let mut args = json!({"site": entry.site.to_string()});
         if bytes > 0 {
@@ -56,12 +70,13 @@ impl Trace {
         if entry.route.is_some() {
             args["path"] = entry.path.as_str().into();
         }
+        let row = self.place(track, &mut span);
         let event = json!({
             "ph": "X",
             "name": format!("{} at {}", entry.label(), entry.site),
             "cat": entry.label(),
             "pid": process::id(),
-            "tid": self.number(track),
+            "tid": row,
             "ts": microseconds(span.start - *ORIGIN),
             "dur": microseconds(span.end - span.start),
             "args": args,
@@ -69,21 +84,38 @@ impl Trace {
         self.write(",\n", &event);
     }
 
-    /// The number of `track`, which gets its name when it is first met.
-    fn number(&mut self, track: Track) -> usize {
-        let next = self.tracks.len() + 1;
-        let number = *self.tracks.entry(track).or_insert(next);
-        if number == next {
-            let name = match track {
-                (gpu, Some(stream)) => format!("GPU {gpu}, stream {stream:#x}"),
-                (gpu, None) => format!("GPU {gpu}, host threads"),
-            };
-            let (pid, args) = (process::id(), json!({"name": name}));
-            let event =
-                json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": number, "args": args});
-            self.write(",\n", &event);
-        }
-        number
+    /// The number of a row of `track` that has room for `span`, which is trimmed to fit.
+    fn place(&mut self, track: Track, span: &mut Range<Instant>) -> usize {
+        let has_room = |row: &Row| row.track == track && row.end <= span.start + CLOCK_ERROR;
+        let number = self
+            .rows
+            .iter()
+            .position(has_room)
+            .unwrap_or_else(|| self.add_row(track));
+        let row = &mut self.rows[number];
+        *span = span.start.max(row.end)..span.end.max(row.end);
+        row.end = span.end;
+        number + 1
+    }
+
+    fn add_row(&mut self, track: Track) -> usize {
+        self.rows.push(Row {
+            track,
+            end: *ORIGIN,
+        });
+        let name = match track {
+            (gpu, Some(stream)) => format!("GPU {gpu}, stream {stream:#x}"),
+            (gpu, None) => format!("GPU {gpu}, host threads"),
+        };
+        let event = json!({
+            "ph": "M",
+            "name": "thread_name",
+            "pid": process::id(),
+            "tid": self.rows.len(),
+            "args": {"name": name},
+        });
+        self.write(",\n", &event);
+        self.rows.len() - 1
     }
 
     pub(super) fn finish(mut self) {
