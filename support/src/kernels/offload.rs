@@ -44,11 +44,10 @@ kernels! {
     fn jacobi_f64(gpu, rows: u64, columns: u64, old: Ptr<f64>, new: Ptr<f64>) {
         let (old, new) = (gpu.read(old, rows * columns)?, gpu.write(new, rows * columns)?);
         let (rows, columns) = (rows as usize, columns as usize);
-        for row in 1..rows.saturating_sub(1) {
-            for i in row * columns + 1..(row + 1) * columns - 1 {
-                let around = [i - columns, i + columns, i - 1, i + 1];
-                new[i].set(around.iter().map(|&j| old[j].get()).sum::<f64>() * 0.25);
-            }
+        let inner_cells = |row| row * columns + 1..(row + 1) * columns - 1;
+        for i in (1..rows.saturating_sub(1)).flat_map(inner_cells) {
+            let around = [i - columns, i + columns, i - 1, i + 1];
+            new[i].set(around.iter().map(|&j| old[j].get()).sum::<f64>() * 0.25);
         }
     }
 

@@ -1,0 +1,191 @@
+//! The heap, the policies and the kernels that these tests share.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::fmt::Debug;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use cuheap::cudarc::driver::LaunchConfig;
+use cuheap::{Error, ErrorKind, Heap, Input, Output, Queue, Result};
+use cuheap_support::{isolated, kernels, managed_allowed, skip};
+
+/// A driver-visible heap, or `Heap::new()` if `TEST_TWINS` is set.
+struct EitherHeap;
+
+impl EitherHeap {
+    fn chosen(&self) -> &'static Heap {
+        // SAFETY: the tests give cudarc's copies no host memory, and set no stream callbacks.
+        static VISIBLE: Heap = unsafe { Heap::driver_visible() };
+        static TWINS: Heap = Heap::new();
+        // SAFETY: nothing changes the environment. `env::var` would allocate.
+        static USES_TWINS: LazyLock<bool> =
+            LazyLock::new(|| !unsafe { libc::getenv(c"TEST_TWINS".as_ptr()) }.is_null());
+        if *USES_TWINS { &TWINS } else { &VISIBLE }
+    }
+}
+
+// SAFETY: every call goes to the same heap.
+unsafe impl GlobalAlloc for EitherHeap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: by the caller's promise.
+        unsafe { self.chosen().alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.chosen().dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: by the caller's promise.
+        unsafe { self.chosen().realloc(block, layout, size) }
+    }
+}
+
+#[global_allocator]
+static HEAP: EitherHeap = EitherHeap;
+
+pub type Variables = &'static [(&'static str, &'static str)];
+
+pub const PLAIN: Variables = &[("CUHEAP_POLICY", "nomanaged")];
+pub const PINNED: Variables = &[("CUHEAP_POLICY", "pinned")];
+pub const TWINS: Variables = &[("CUHEAP_POLICY", "pinned"), ("TEST_TWINS", "1")];
+pub const MANAGED: Variables = &[("CUHEAP_POLICY", "managed")];
+pub const STRICT: Variables = &[("CUHEAP_POLICY", "managed"), ("CUHEAP_STRICT", "1")];
+pub const SIMULATED: Variables = &[("CUHEAP_SIM", "1")];
+
+/// The settings under which heap data needs a mirror.
+pub const SEPARATE: &[Variables] = &[PLAIN, PINNED, TWINS, STRICT];
+pub const EVERY_POLICY: &[Variables] = &[PLAIN, PINNED, TWINS, STRICT, MANAGED];
+
+/// Those of `settings` that may run here.
+pub fn allowed(settings: &[Variables]) -> impl Iterator<Item = Variables> {
+    settings.iter().copied().filter(|variables| {
+        let is_allowed = managed_allowed() || !variables.contains(&MANAGED[0]);
+        if !is_allowed {
+            skip("needs managed memory");
+        }
+        is_allowed
+    })
+}
+
+/// Runs `body` in a process of its own under each of `settings`.
+#[track_caller]
+pub fn under(settings: &[Variables], body: impl Fn(&Queue) -> Result<()>) {
+    for variables in allowed(settings) {
+        isolated(variables, || {
+            body(&queue()).unwrap();
+            if cuheap_support::on_simulator() {
+                assert_eq!(cuheap_support::sim::violations(), 0);
+            }
+        });
+    }
+}
+
+/// A queue whose kernels are loaded, so that no later launch waits for that.
+pub fn queue() -> Queue {
+    let queue = Queue::open(0).unwrap();
+    kernels::load(queue.context(), "spin");
+    queue
+}
+
+pub const GRID: LaunchConfig = LaunchConfig {
+    grid_dim: (32, 1, 1),
+    block_dim: (128, 1, 1),
+    shared_mem_bytes: 0,
+};
+
+/// Long enough that the host is sure to get ahead of the stream.
+pub const A_WHILE: Duration = Duration::from_millis(100);
+/// Outlasts the test, whose process then exits.
+pub const FOR_EVER: Duration = Duration::from_secs(5);
+
+pub fn stall(queue: &Queue, time: Duration) {
+    kernels::stall(queue.stream(), time);
+}
+
+/// `data[..len] += value`.
+#[track_caller]
+pub fn add(queue: &Queue, data: &mut (impl Output + ?Sized), len: usize, value: u32) -> Result<()> {
+    let kernel = kernels::load(queue.context(), "add_u32");
+    // SAFETY: the tests pass at least `len` of `u32`.
+    unsafe {
+        queue
+            .launch(&kernel)
+            .arg(len)
+            .arg(value)
+            .read_write(data)
+            .run(GRID)
+    }
+}
+
+/// `data[..len] = value`, where `len` is all of it.
+#[track_caller]
+pub fn fill(
+    queue: &Queue,
+    data: &mut (impl Output + ?Sized),
+    len: usize,
+    value: u32,
+) -> Result<()> {
+    let kernel = kernels::load(queue.context(), "fill_u32");
+    // SAFETY: the tests pass `len` of `u32`.
+    unsafe {
+        queue
+            .launch(&kernel)
+            .arg(len)
+            .arg(value)
+            .write(data)
+            .run(GRID)
+    }
+}
+
+/// Queues `total[0] =` the sum of `data[..len]`, as the GPU sees it.
+#[track_caller]
+pub fn sum_into(
+    queue: &Queue,
+    data: &(impl Input + ?Sized),
+    len: usize,
+    total: &mut impl Output,
+) -> Result<()> {
+    let kernel = kernels::load(queue.context(), "sum_powers_i32");
+    // SAFETY: the tests pass at least `len` of `u32`, and one `u64`.
+    unsafe {
+        queue
+            .launch(&kernel)
+            .arg(len)
+            .arg(1u32)
+            .read(data)
+            .write(total)
+            .run(GRID)
+    }
+}
+
+/// The sum of `data`, as the GPU sees it.
+#[track_caller]
+pub fn sum(queue: &Queue, data: &[u32]) -> Result<u64> {
+    let mut total = [0u64];
+    sum_into(queue, data, data.len(), &mut total).map(|()| total[0])
+}
+
+/// The structured and dynamic counts of the mapping that holds `data`.
+pub fn counts<T>(queue: &Queue, data: &[T]) -> Option<(usize, usize)> {
+    let mut mappings = queue.mappings().into_iter();
+    let mapping = mappings.find(|mapping| mapping.host.contains(&data.as_ptr().addr()))?;
+    Some((mapping.structured, mapping.dynamic))
+}
+
+/// Checks that `outcome` is an error of `kind` whose message has all of `words`.
+#[track_caller]
+pub fn assert_fails<T: Debug>(outcome: Result<T, Error>, kind: ErrorKind, words: &[&str]) {
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), kind, "{error}");
+    for word in words {
+        assert!(error.to_string().contains(word), "no {word:?} in: {error}");
+    }
+}
+
+/// A range as errors show it.
+pub fn shown<T>(data: &[T]) -> String {
+    let range = data.as_ptr_range();
+    format!("{:p}..{:p}", range.start, range.end)
+}

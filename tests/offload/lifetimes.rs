@@ -1,0 +1,196 @@
+//! A mirror never outlives its host data's identity.
+
+use std::mem;
+
+use cuheap::clause::{copy_in, copy_out, create, delete, present};
+use cuheap::{ErrorKind, Mapped, Pinned, Queue, Result};
+use cuheap_support::sim;
+
+use crate::common::*;
+
+/// Makes values until one lies at `address`.
+fn again_at<B: AsRef<[u32]>>(address: *const u32, make: impl Fn() -> B) -> B {
+    let mut others = Vec::with_capacity(1000);
+    for _ in 0..1000 {
+        match make() {
+            found if found.as_ref().as_ptr() == address => return found,
+            other => others.push(other),
+        }
+    }
+    panic!("the heap did not use {address:p} again");
+}
+
+#[test]
+fn new_data_at_an_old_address_never_gets_the_old_mirror() {
+    under(SEPARATE, |queue| {
+        for (len, grows) in [(100, false), (100, true), (1 << 20, false)] {
+            let abandon = |is_changed| {
+                let mut old = vec![1u32; len];
+                queue.enter(copy_in(&old))?;
+                if is_changed {
+                    add(queue, &mut old, len, 1)?;
+                }
+                let address = old.as_ptr();
+                match grows {
+                    true => old.reserve(1 << 20),
+                    false => old = Vec::new(),
+                }
+                Ok::<_, cuheap::Error>((again_at(address, || vec![5u32; len]), old))
+            };
+            let fives = Ok(5 * len as u64);
+
+            let (new, _old) = abandon(true)?;
+            assert!(!queue.is_present(&new));
+            assert_eq!(queue.region(copy_in(&new), |new| sum(queue, new)), fives);
+
+            let (new, _old) = abandon(false)?;
+            assert_eq!(sum(queue, &new), fives);
+
+            let (new, _old) = abandon(true)?;
+            let words = [&shown(&new), "lifetimes.rs:", "freed or moved", "`exit`"];
+            assert_fails(sum(queue, &new), ErrorKind::StaleMapping, &words);
+            assert_eq!(sum(queue, &new), fives);
+
+            let (mut new, _old) = abandon(false)?;
+            assert_fails(queue.exit(copy_out(&mut new)), ErrorKind::StaleMapping, &[]);
+            let (mut new, _old) = abandon(false)?;
+            assert_fails(queue.update_host(&mut new), ErrorKind::StaleMapping, &[]);
+            let (new, _old) = abandon(false)?;
+            assert_fails(
+                queue.region(present(&new), |_| Ok(())),
+                ErrorKind::StaleMapping,
+                &[],
+            );
+        }
+        assert_eq!(queue.mappings(), []);
+        Ok(())
+    });
+}
+
+#[test]
+fn data_that_grows_away_from_its_results_is_an_error_at_its_new_address() {
+    type Use = fn(&Queue, &mut Vec<u32>) -> Result<()>;
+    let uses: [Use; 4] = [
+        |queue, data| sum(queue, data).map(drop),
+        |queue, data| queue.exit(copy_out(data)),
+        |queue, data| queue.update_host(data),
+        |queue, data| queue.region(copy_in(data), |_| Ok(())),
+    ];
+    under(SEPARATE, |queue| {
+        let grown = |before_growing: Use| {
+            let mut data = vec![1u32; 100];
+            queue.enter(copy_in(&data))?;
+            add(queue, &mut data, 100, 1)?;
+            before_growing(queue, &mut data)?;
+            data.reserve(1000);
+            data.reserve(1 << 20);
+            Ok::<_, cuheap::Error>(data)
+        };
+        for use_it in uses {
+            let mut data = grown(|_, _| Ok(()))?;
+            let words = [&shown(&data), "has moved", "(100 elements) from", "`exit`"];
+            assert_fails(use_it(queue, &mut data), ErrorKind::StaleMapping, &words);
+        }
+        for download in &uses[1..3] {
+            assert_eq!(sum(queue, &grown(*download)?)?, 200);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_box_can_be_entered_and_its_end_is_seen() {
+    under(&[PLAIN], |queue| {
+        let mut old = Pinned::from_slice(&[1u32; 100]);
+        queue.enter(copy_in(&old))?;
+        add(queue, &mut old, 100, 1)?;
+        assert_eq!((old[0], sum(queue, &old)?), (1, 200));
+        let address = old.as_ptr();
+        drop(old);
+        assert!(!queue.is_present(&again_at(address, || Pinned::from_slice(&[5u32; 100]))));
+        Ok(())
+    });
+}
+
+#[test]
+fn shrinking_a_large_block_ends_its_mapping() {
+    under(&[PLAIN], |queue| {
+        let mut data = vec![1u32; 4 << 20];
+        queue.enter(create(&data))?;
+        data.truncate(1 << 20);
+        data.shrink_to_fit();
+        assert!(!queue.is_present(&data));
+        Ok(())
+    });
+}
+
+#[test]
+fn memory_whose_end_is_unseen_cannot_be_entered() -> Result<()> {
+    let (queue, array) = (queue(), [1u32; 4]);
+    let words = [
+        &shown(&array),
+        "lifetimes.rs:",
+        "on the stack",
+        "`Queue::region`",
+        "`Mapped`",
+    ];
+    assert_fails(queue.enter(copy_in(&array)), ErrorKind::Untracked, &words);
+    let inside_region = queue.region(copy_in(&array), |array| queue.enter(copy_in(array)));
+    assert_fails(inside_region, ErrorKind::Untracked, &words);
+    assert!(!queue.is_present(&array));
+
+    let pages = || memmap2::MmapMut::map_anon(4096).unwrap();
+    assert_fails(
+        queue.enter(copy_in(&pages())),
+        ErrorKind::Untracked,
+        &["not in a block"],
+    );
+    assert!(queue.is_present(&Mapped::new(&queue, pages())?));
+    Ok(())
+}
+
+#[test]
+fn a_mirror_follows_its_buffer_through_moves_and_swaps() -> Result<()> {
+    let queue = queue();
+    let (mut a, mut b) = (
+        Mapped::new(&queue, vec![1u32; 4])?,
+        Mapped::create(&queue, vec![0u32; 2])?,
+    );
+    add(&queue, &mut a, 4, 1)?;
+    fill(&queue, &mut b, 2, 7)?;
+    mem::swap(&mut a, &mut b);
+    assert_eq!(a.copy_out()?, [7, 7]);
+    assert_eq!(sum(&queue, &b)?, 8);
+    let b = b.into_inner();
+    assert_eq!((b[0], queue.is_present(&b)), (1, false));
+
+    let unwritten = Mapped::create(&queue, b)?.copy_out().unwrap_err();
+    assert_eq!(unwritten.error.kind(), ErrorKind::NeverWritten);
+    assert!(queue.is_present(&unwritten.buffer));
+    Ok(())
+}
+
+#[test]
+fn forgetting_a_wrapper_keeps_its_address_out_of_use() {
+    under(&[PLAIN], |queue| {
+        mem::forget(Mapped::new(queue, vec![1u32; 100])?);
+        let others: Vec<_> = (0..1000).map(|_| vec![2u32; 100]).collect();
+        assert!(others.iter().all(|other| !queue.is_present(other)));
+        Ok(())
+    });
+}
+
+#[test]
+fn abandoned_mirrors_give_their_memory_back() {
+    under(&[SIMULATED], |queue| {
+        const SIZE: usize = 4 << 20;
+        sim::set_device_bytes(16 * SIZE);
+        let mut blocks: Vec<_> = (0..40).map(|_| vec![0u8; SIZE]).collect();
+        while let Some(block) = blocks.pop() {
+            queue.enter(create(&block))?;
+        }
+        let last = vec![0u8; 14 * SIZE];
+        queue.enter(create(&last))?;
+        queue.exit(delete(&last))
+    });
+}
