@@ -1,9 +1,9 @@
 //! One public call on a queue, and how its work is ordered against other work on its ends.
 
 use std::panic::Location;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{mem, ptr};
 
 use cudarc::driver::{CudaEvent, CudaStream, result, sys};
 
@@ -78,7 +78,7 @@ impl<'q> Call<'q> {
         timing: Timing,
     ) -> Result<()> {
         let stream = self.stream();
-        let mut wait_for_gpu = None;
+        let mut swept = ptr::null_mut();
         for end in ends {
             match &end.keeper {
                 Keeper::Nobody => {}
@@ -94,31 +94,52 @@ impl<'q> Call<'q> {
                 }
                 Keeper::Box(uses, _) => uses.order(stream, end.bytes(), end.access)?,
                 Keeper::Cudarc { owner, .. } => {
-                    // cudarc has queued the waits for its own events, and parks their errors.
-                    self.queue.context().check_err()?;
-                    if let Some(line) = self.line_of(owner, timing) {
-                        let _bound = Gpu::of(owner.context()).bind()?;
-                        refuse_capturing_owner(line)?;
-                    }
-                    if timing == Timing::Blocking && self.may_have_unseen_work(owner) {
-                        let gpu = Gpu::of(owner.context());
-                        if wait_for_gpu.replace(gpu.raw()) != Some(gpu.raw()) {
-                            let _bound = gpu.bind()?;
-                            result::ctx::synchronize()?;
-                        }
-                    } else if !owner.context().is_managing_stream_synchronization()
-                        && let Some(line) = self.line_of(owner, Timing::Blocking)
-                    {
-                        let gpu = Gpu::of(owner.context());
-                        let tail = gpu
-                            .bind()
-                            .and_then(|_bound| Fence::record(gpu, line, None))?;
-                        stream.wait_for(&tail)?;
-                    }
+                    self.order_after_cudarc(owner, timing, &mut swept)?;
                 }
             }
         }
         Ok(())
+    }
+
+    /// `swept` is the context whose unseen work this call has already come after.
+    fn order_after_cudarc(
+        &self,
+        owner: &CudaStream,
+        timing: Timing,
+        swept: &mut sys::CUcontext,
+    ) -> Result<()> {
+        // cudarc has queued the waits for its own events, and parks their errors.
+        self.queue.context().check_err()?;
+        let gpu = || Gpu::of(owner.context());
+        let follow = |line| {
+            let tail = gpu()
+                .bind()
+                .and_then(|_bound| Fence::record(gpu(), line, None))?;
+            self.stream().wait_for(&tail)
+        };
+        if let Some(line) = self.line_of(owner, timing) {
+            let _bound = gpu().bind()?;
+            refuse_capturing_owner(line)?;
+        }
+        let context = owner.context().cu_ctx();
+        let is_untracked = !owner.context().is_managing_stream_synchronization();
+        let has_unseen_work = self.may_have_unseen_work(owner);
+        if has_unseen_work && mem::replace(swept, context) != context {
+            let _bound = gpu().bind()?;
+            match timing {
+                Timing::Blocking => result::ctx::synchronize()?,
+                // The default stream comes after every per-thread one, and only `unsafe` code can
+                // make any other stream leave no events.
+                Timing::Queued => refuse_capturing_owner(ptr::null_mut())
+                    .and_then(|()| follow(ptr::null_mut()))?,
+            }
+        }
+        match self.line_of(owner, Timing::Blocking) {
+            Some(line) if is_untracked && !(has_unseen_work && timing == Timing::Blocking) => {
+                follow(line)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Tells `end` of the work behind `fence`, which this call queued and will not wait for.

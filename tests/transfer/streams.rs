@@ -89,6 +89,21 @@ fn a_kernel_that_leaves_no_events_is_waited_for() {
 }
 
 #[test]
+fn an_asynchronous_download_comes_after_another_contexts_default_streams() {
+    alone_with(&[], || {
+        let queue = Origin::Opened.queue();
+        let context = cuheap::cudarc::driver::CudaContext::new(0).unwrap();
+        for stream in [context.default_stream(), context.per_thread_stream()] {
+            let mut slice = queue.unwritten(64).unwrap();
+            queue.copy(&[1u32; 64], &mut slice).unwrap();
+            slow_add(&stream, &mut slice, 1);
+            let download = queue.download_async(&slice, vec![0; 64]).unwrap();
+            assert_all(&download.wait().unwrap(), 2);
+        }
+    });
+}
+
+#[test]
 fn a_slice_that_is_dropped_under_a_kernel_that_leaves_no_events_is_not_reused() {
     // Not `alone`: cudarc frees the slice early, which the simulator counts. The pool still has it.
     cuheap_support::isolated(&[], || {

@@ -161,7 +161,8 @@ fn batch(
     interface: Interface,
 ) -> Result<Vec<Row>> {
     let (queue, upward, is_pinned) = (&ends.gpu.queue, ends.upward, ends.place == Place::Pinned);
-    let at_once = is_pinned && Batch::has_batch_call();
+    // Driver 580's batch call brings the context down on unaligned pieces.
+    let at_once = is_pinned && size.is_some() && Batch::has_batch_call();
     let times = race(Effort::NORMAL, 2 + usize::from(at_once), |run| {
         let pieces = draw_pieces(&ends, size);
         let (from, to) = ends.addresses();

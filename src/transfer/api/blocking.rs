@@ -46,6 +46,15 @@ impl Queue {
         Ok(slice)
     }
 
+    /// A new slice of `len` elements with whatever values the GPU's memory held. It does not wait.
+    pub fn unwritten<T: Pod>(&self, len: usize) -> Result<CudaSlice<T>> {
+        let call = Call::begin(self)?;
+        let mut slice = allocate_slice(call.stream(), len)?;
+        // The slice exists only from this point of the stream on.
+        call.record(&slice.as_end_mut(self.stream()), &call.stream().fence()?)?;
+        Ok(slice)
+    }
+
     /// Copies `src` to a new `Vec`. It stands in for cudarc's `clone_dtoh`.
     #[track_caller]
     pub fn download<S: ?Sized + Source>(&self, src: &S) -> Result<Vec<S::Elem>> {

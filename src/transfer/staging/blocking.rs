@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::crew::{self, Pause, Posted};
+use super::memcopy::Stores;
 use super::ring::{self, Lane};
 use super::{Flow, method, piece_size, read, shuttle, unreadable};
 use crate::order::{Fence, Stream};
@@ -17,6 +18,8 @@ use crate::{Error, Result};
 const DEPTH: usize = 3;
 /// A smaller DMA is sent only when the link would otherwise be idle.
 const SMALLEST_DMA: usize = 256 << 10;
+/// Shared stores use only this much of a lane, which the shared cache then keeps.
+const SHARED_WINDOW: usize = 12 << 20;
 /// A copy that has moved this much gives its lane to one that waits.
 const TURN: usize = 128 << 20;
 
@@ -87,14 +90,25 @@ unsafe fn take_turn(
     lane: &mut Lane,
     progress: &mut dyn FnMut(usize),
 ) -> Result<usize> {
-    let piece_size = match flow {
-        Flow::Memory(_) => piece_size(tape.len()),
-        Flow::File(_) => ring::CHUNK_UNIT,
+    let (piece_size, stores, helpers) = match flow {
+        Flow::Memory(direction) => {
+            let (stores, helpers) = method(direction, tape.len());
+            (
+                piece_size(tape.len()),
+                stores,
+                crew::worth_waking(tape.len(), helpers),
+            )
+        }
+        Flow::File(_) => (ring::CHUNK_UNIT, Stores::Cached, usize::MAX),
+    };
+    let window = match stores {
+        Stores::Shared => lane.size.min(SHARED_WINDOW),
+        _ => lane.size,
     };
     let grid = Grid {
         bytes: start..tape.len(),
         piece_size,
-        places: lane.size / piece_size,
+        places: window / piece_size,
         first_place: lane.cursor.div_ceil(piece_size),
     };
     // For each place in use, one more than the last piece that the CPU has finished there.
@@ -133,10 +147,6 @@ unsafe fn take_turn(
         landed: 0,
         in_flight: VecDeque::with_capacity(DEPTH),
         held: Held::default(),
-    };
-    let helpers = match flow {
-        Flow::Memory(direction) => crew::worth_waking(tape.len(), method(direction, tape.len()).1),
-        Flow::File(_) => usize::MAX,
     };
     crew::post(&work, helpers, |posted| {
         let (mut reported, mut pause) = (0, Pause::default());
