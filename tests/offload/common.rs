@@ -60,8 +60,9 @@ pub const EVERY_POLICY: &[Variables] = &[PLAIN, PINNED, TWINS, STRICT, MANAGED];
 
 /// Those of `settings` that may run here.
 pub fn allowed(settings: &[Variables]) -> impl Iterator<Item = Variables> {
-    settings.iter().copied().filter(|variables| {
-        let is_allowed = managed_allowed() || !variables.contains(&MANAGED[0]);
+    let has_managed = managed_allowed() && cuheap::settings().managed_limit() != Some(0);
+    settings.iter().copied().filter(move |variables| {
+        let is_allowed = has_managed || !variables.contains(&MANAGED[0]);
         if !is_allowed {
             skip("needs managed memory");
         }
