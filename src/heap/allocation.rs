@@ -1,6 +1,7 @@
 //! Blocks of a chosen kind, under any global allocator.
 
 use std::alloc::Layout;
+use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
@@ -92,12 +93,14 @@ pub(super) unsafe fn free(addr: usize) {
 }
 
 /// An owned, untyped block. Dropping it never calls the driver.
+///
+/// It is two words, so that it travels in registers.
 #[derive(Debug)]
 pub(crate) struct Allocation {
-    addr: usize,
-    kind: Kind,
+    /// The address, with the kind in its two low bits.
+    tagged: NonZeroUsize,
     /// Held for its destructor, which runs once the block is free.
-    pub(super) _charge: Option<Charge>,
+    pub(super) _charge: Option<Box<Charge>>,
 }
 
 impl Allocation {
@@ -121,8 +124,8 @@ impl Allocation {
     fn owning(block: Result<(usize, Kind), Refusal>, wanted: Kind, layout: Layout) -> Result<Self> {
         let (addr, kind) = block.map_err(|refusal| refusal.of_request(wanted, layout.size()))?;
         Ok(Self {
-            addr,
-            kind,
+            // SAFETY: no block is at address 0.
+            tagged: unsafe { NonZeroUsize::new_unchecked(addr | kind as usize) },
             _charge: None,
         })
     }
@@ -130,15 +133,16 @@ impl Allocation {
     #[inline]
     pub fn ptr(&self) -> NonNull<u8> {
         // SAFETY: no block is at address 0.
-        unsafe { NonNull::new_unchecked(self.addr as *mut u8) }
+        unsafe { NonNull::new_unchecked((self.tagged.get() & !3) as *mut u8) }
     }
 
     #[inline]
     pub fn kind(&self) -> Kind {
+        let kind = Kind::ALL[self.tagged.get() & 3];
         if driver::usable() {
-            return self.kind;
+            return kind;
         }
-        crate::lookup(self.ptr().as_ptr()).map_or(self.kind, |block| block.kind())
+        crate::lookup(self.ptr().as_ptr()).map_or(kind, |block| block.kind())
     }
 }
 
@@ -146,7 +150,7 @@ impl Drop for Allocation {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the block is owned, and this is its end.
-        unsafe { free(self.addr) };
+        unsafe { free(self.ptr().as_ptr() as usize) };
     }
 }
 

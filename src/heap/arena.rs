@@ -173,7 +173,7 @@ impl Arena {
         spans
     }
 
-    fn allocate_large(self, layout: Layout, intent: Intent, shard: u8) -> Result<usize, Refusal> {
+    pub fn allocate_large(self, layout: Layout, intent: Intent, shard: u8) -> Result<usize, Refusal> {
         let len = layout.size().next_multiple_of(PAGE);
         // The driver migrates managed memory in chunks.
         let natural = if self.0 == Source::Managed && len >= CHUNK {

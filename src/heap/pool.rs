@@ -98,7 +98,7 @@ impl Pool {
     pub(crate) fn allocation(&self, layout: Layout, zeroed: bool) -> Result<Allocation> {
         let size = layout.size();
         let mut block = self.charged(size, || Allocation::new(self.kind(), layout, zeroed))?;
-        block._charge = Some(Charge(self.clone(), size));
+        block._charge = Some(Box::new(Charge(self.clone(), size)));
         Ok(block)
     }
 

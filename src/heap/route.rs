@@ -20,6 +20,8 @@ const BACKOFF: u8 = u8::MAX;
 static FIRST_HOME: AtomicU8 = AtomicU8::new(UNSET);
 /// The source of the global heap's pinned memory, once there is such a heap.
 static PINNED_SOURCE: AtomicU8 = AtomicU8::new(Source::Pinned as u8);
+/// The policy is `nomanaged` for good.
+static ALWAYS_PLAIN: AtomicBool = AtomicBool::new(false);
 static REFUSING: [AtomicBool; Source::ALL.len()] = [const { AtomicBool::new(false) }; 4];
 /// By source, why it will never serve the global heap.
 static GIVEN_UP: [OnceLock<Refusal>; Source::ALL.len()] = [const { OnceLock::new() }; 4];
@@ -92,7 +94,10 @@ impl Heap {
         let kind = scope.unwrap_or_else(|| kind_by_policy(size));
         // What the runtime allocates before `main` is small and plain, and fixes nothing.
         if scope.is_none() && (size > SMALL_MAX || kind != Kind::Plain) {
-            settings().fix(Key::Policy).fix(Key::MinSize);
+            let policy = settings().fix(Key::Policy).fix(Key::MinSize).policy();
+            if policy == Policy::NoManaged && !ALWAYS_PLAIN.load(Relaxed) {
+                ALWAYS_PLAIN.store(true, Relaxed);
+            }
         }
         (kind, self.arena_of(kind, scope.is_some()))
     }
@@ -141,6 +146,15 @@ impl Heap {
     #[inline(never)]
     pub(super) fn allocate_slowly(&self, layout: Layout, intent: Intent) -> *mut u8 {
         let thread = thread::current();
+        if Class::of(layout).is_none() && thread.is_routed() && ALWAYS_PLAIN.load(Relaxed) {
+            let block = Arena::PLAIN.allocate_large(layout, intent, thread.shard());
+            return block.unwrap_or(0) as *mut u8;
+        }
+        self.allocate_by_route(thread, layout, intent)
+    }
+
+    #[inline(never)]
+    fn allocate_by_route(&self, thread: &'static Thread, layout: Layout, intent: Intent) -> *mut u8 {
         if !thread.is_routed() && thread.scope.get().is_none() {
             thread.reroute(|| self.open_cache(thread));
         }

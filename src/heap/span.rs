@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicUsize;
 
 use super::class::{Class, SLAB_BLOCKS};
 use crate::backing::{Segment, Source};
+use crate::counters::Kind;
 use crate::registry::list::{Linked, Links};
 use crate::registry::meta::Zeroed;
 use crate::registry::{self, Extent};
@@ -105,7 +106,8 @@ impl Span {
 
     #[inline]
     pub fn is_demoted(&self) -> bool {
-        self.source.get() != Source::Plain && self.segment.get().is_some_and(Segment::is_demoted)
+        let is_plain = |segment: &Segment| segment.region.kind() == Kind::Plain;
+        self.source.get() != Source::Plain && self.segment.get().is_some_and(is_plain)
     }
 
     #[inline]

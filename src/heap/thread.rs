@@ -85,7 +85,7 @@ pub(super) struct Thread {
     fast_limits: [AtomicUsize; 2],
     bins: [Bin; CLASSES],
     home: AtomicU8,
-    /// Whether `fast_limits` and `home` follow the settings.
+    /// Whether `fast_limits` and `home` follow the settings. It is false in a scope.
     routed: AtomicBool,
     flush_wanted: AtomicBool,
     stage: Cell<Stage>,
@@ -305,6 +305,7 @@ impl Thread {
         let batch = &mut batch[..bin.batch.get().into()];
         let home = self.home();
         let taken = home.take_blocks(class, self.shard.get(), batch)?;
+        batch[..taken].iter().for_each(|&addr| prefetch_for_writing(addr));
         let (first, rest) = (batch[0], &mut batch[1..taken]);
         if bin.len.load(Relaxed) == 0 && home == self.home() {
             bin.len.store(rest.len() as u32, Relaxed);
@@ -335,6 +336,17 @@ impl Thread {
 
     pub fn flush(&self) {
         Class::all().for_each(|class| self.shed(class, 0));
+    }
+}
+
+/// Another core may hold a block's first line, and fetching a batch of them at once hides the wait.
+/// A prefetch never faults, so it migrates no managed page.
+#[inline(always)]
+fn prefetch_for_writing(_addr: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is only a hint. The intrinsic would need a target feature to ask for writing.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _addr, options(nostack, readonly, preserves_flags));
     }
 }
 
