@@ -127,7 +127,7 @@ pub(crate) unsafe fn purge(range: Range<usize>) {
 ///
 /// # Safety
 /// `main` is sound to run with `argument` until the thread ends.
-pub(crate) unsafe fn spawn(
+pub(super) unsafe fn spawn(
     main: extern "C" fn(*mut c_void) -> *mut c_void,
     argument: *mut c_void,
 ) -> Option<libc::pthread_t> {
@@ -141,6 +141,15 @@ pub(crate) unsafe fn spawn(
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
         (code == 0).then(|| thread.assume_init())
     }
+}
+
+/// As [`spawn`], for a thread that nobody joins. Says whether it started.
+///
+/// # Safety
+/// `main` is sound to run with a null argument, at any time.
+pub(crate) unsafe fn spawn_detached(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
+    // SAFETY: as the caller promises.
+    unsafe { spawn(main, null_mut()).is_some_and(|thread| libc::pthread_detach(thread) == 0) }
 }
 
 /// Whether `addr` is on the calling thread's stack.

@@ -127,7 +127,7 @@ impl Arena {
                     if let Some(taken) = self.take_from_orphans(class, out) {
                         return Ok(taken);
                     }
-                    self.give_up_extra(owner);
+                    self.gather_idle(owner);
                     spans = self.take_spans(len, align, Fit::Good, count);
                 }
                 let first = spans.pop_front();
@@ -146,18 +146,27 @@ impl Arena {
         Ok(shard.take_blocks(class, out))
     }
 
-    /// Fills the holes in ended threads' slabs, before the heap grows.
-    fn take_from_orphans(self, class: Class, out: &mut [usize]) -> Option<usize> {
-        (0..SHARDS_USED.load(Relaxed))
-            .filter(|&shard| SHARD_USERS[shard].load(Relaxed) == 0)
-            .map(|shard| self.shard(shard as u8).lock().take_blocks(class, out))
-            .find(|&taken| taken > 0)
+    /// The shards whose threads have ended.
+    fn orphans(self) -> impl Iterator<Item = &'static Lock<Shard>> {
+        let shards = self.shards().zip(&SHARD_USERS);
+        shards.filter_map(|(shard, users)| (users.load(Relaxed) == 0).then_some(shard))
     }
 
-    /// A thread hoards nothing while it makes the heap grow.
-    fn give_up_extra(self, shard: u8) {
+    fn take_from_orphans(self, class: Class, out: &mut [usize]) -> Option<usize> {
+        let mut taken = self
+            .orphans()
+            .map(|shard| shard.lock().take_blocks(class, out));
+        taken.find(|&taken| taken > 0)
+    }
+
+    /// Before the heap grows, takes back what the calling thread and ended ones hoard.
+    fn gather_idle(self, shard: u8) {
         let spans = self.shard(shard).lock().give_up_extra();
         self.give(spans);
+        for orphan in self.orphans() {
+            let spans = orphan.lock().shrink_to(0);
+            self.give(spans);
+        }
     }
 
     /// Up to `count` free spans, entered in the page map.
@@ -173,7 +182,12 @@ impl Arena {
         spans
     }
 
-    pub fn allocate_large(self, layout: Layout, intent: Intent, shard: u8) -> Result<usize, Refusal> {
+    pub fn allocate_large(
+        self,
+        layout: Layout,
+        intent: Intent,
+        shard: u8,
+    ) -> Result<usize, Refusal> {
         let len = layout.size().next_multiple_of(PAGE);
         // The driver migrates managed memory in chunks.
         let natural = if self.0 == Source::Managed && len >= CHUNK {
@@ -191,12 +205,7 @@ impl Arena {
         let span = match reused.flatten() {
             Some(span) => span,
             None => {
-                let take = |fit| self.take_spans(len, align, fit, 1).first();
-                let span = take(Fit::Resident).or_else(|| {
-                    self.give_up_extra(shard);
-                    take(Fit::Good)
-                });
-                let span = span.map_or_else(|| self.grow(len, align, intent), Ok)?;
+                let span = self.take_large(len, align, intent, shard)?;
                 self.count_live(shard, span.len.get(), 0);
                 span
             }
@@ -206,6 +215,29 @@ impl Arena {
             self.zero(span, layout.size());
         }
         Ok(span.base())
+    }
+
+    fn take_large(
+        self,
+        len: usize,
+        align: usize,
+        intent: Intent,
+        shard: u8,
+    ) -> Result<&'static Span, Refusal> {
+        // Plain segments are so large that a growing block soon reaches open space by itself.
+        if intent == Intent::Growing && self != Self::PLAIN {
+            let roomy = self.pages().lock().take_with_room(len, align);
+            if let Some(span) = roomy {
+                registry::enter_extent(span.range(), &span.extent);
+                return Ok(span);
+            }
+        }
+        let take = |fit| self.take_spans(len, align, fit, 1).first();
+        let span = take(Fit::Resident).or_else(|| {
+            self.gather_idle(shard);
+            take(Fit::Resident).or_else(|| take(Fit::Good))
+        });
+        span.map_or_else(|| self.grow(len, align, intent), Ok)
     }
 
     /// Touches only the pages that have been used before.

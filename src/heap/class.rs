@@ -74,7 +74,8 @@ impl Shape {
             None => 8 * (index + 1),
             Some(step) => (5 + step % 4) << (4 + step / 4),
         };
-        let mut slab_len = clamp(4 * size, 4 * PAGE, usize::MAX).next_multiple_of(PAGE);
+        let mut slab_len = clamp(64 * size, 2 * PAGE, clamp(4 * size, 4 * PAGE, usize::MAX))
+            .next_multiple_of(PAGE);
         if slab_len > size * SLAB_BLOCKS {
             slab_len = size * SLAB_BLOCKS;
         }

@@ -3,7 +3,9 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use super::arena::{Arena, Intent};
 use super::pages::{Fit, Pages, SHARED_SEGMENT_MAX};
@@ -19,8 +21,14 @@ use crate::registry::{self, CHUNK};
 const SEGMENT_UNIT: usize = 64 << 10;
 /// Plain segments cost only address space, and blocks merge and grow only within one.
 const PLAIN_SEGMENT: usize = 1 << 30;
-/// How long an allocation waits for another thread to unpin twins.
-const UNPIN_PATIENCE_NS: i64 = 250_000_000;
+/// How long an allocation waits for another thread's release that is getting nowhere. It may be
+/// stuck behind a kernel, or behind the stream callback that is allocating.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(3);
+
+/// The threads that have taken empty segments out of an arena, and not yet released them.
+pub(super) static RELEASING: AtomicUsize = AtomicUsize::new(0);
+/// The latest release has been waited out already, so it holds up no further allocation.
+static GAVE_UP: AtomicBool = AtomicBool::new(false);
 
 impl Arena {
     /// Takes a span that the free pages do not have, and enters it in the page map.
@@ -146,25 +154,35 @@ impl Arena {
 
     /// Releases all that is idle and counts against this arena's limit.
     fn make_room(self) {
+        const SHARERS: [Arena; 2] = [Arena(Source::Pinned), Arena(Source::Twin)];
         extern "C" fn release_pinned(_: *mut c_void) -> *mut c_void {
             crate::backing::unregister_forked();
-            for source in [Source::Pinned, Source::Twin] {
-                Arena(source).release_vacant(|_, _| true);
-            }
+            SHARERS
+                .into_iter()
+                .for_each(|arena| arena.release_vacant(|_, _| true));
+            RELEASING.fetch_sub(1, Release);
             null_mut()
         }
-        if self.0.kind() != Kind::Pinned {
-            return self.release_vacant(|_, _| true);
+        if self.0.kind() == Kind::Pinned {
+            SHARERS.into_iter().for_each(Self::drain_shards);
         }
-        let sharers = [Self(Source::Pinned), Self(Source::Twin)];
-        sharers.into_iter().for_each(Self::drain_shards);
-        if self.0 == Source::Pinned {
-            release_pinned(null_mut());
-        } else if sharers.into_iter().any(Self::has_vacant) {
+        match self.0 {
+            Source::Plain | Source::Managed => self.release_vacant(|_, _| true),
+            Source::Pinned => {
+                RELEASING.fetch_add(1, Relaxed);
+                release_pinned(null_mut());
+            }
             // `Heap::new()` never calls the driver, since its caller may be a stream callback.
-            // SAFETY: the function takes no argument and may outlive this call.
-            unsafe { run_aside(release_pinned) };
+            Source::Twin if SHARERS.into_iter().any(Self::has_vacant) => {
+                RELEASING.fetch_add(1, Relaxed);
+                // SAFETY: the function takes no argument, and the library stays loaded.
+                if !unsafe { os::spawn_detached(release_pinned) } {
+                    RELEASING.fetch_sub(1, Relaxed);
+                }
+            }
+            Source::Twin => {}
         }
+        wait_for_releases(self.0.kind());
     }
 
     fn has_vacant(self) -> bool {
@@ -174,8 +192,10 @@ impl Arena {
 
     /// Releases the wholly free segments that `chosen` picks. It may wait for running kernels.
     pub(super) fn release_vacant(self, chosen: impl Fn(&Pages, &Span) -> bool) {
+        RELEASING.fetch_add(1, Relaxed);
         let mut vacant = self.pages().lock().take_vacant(chosen);
         while let Some(span) = vacant.pop_front() {
+            GAVE_UP.store(false, Relaxed);
             let Some(segment) = span.segment.get() else {
                 continue;
             };
@@ -188,6 +208,7 @@ impl Arena {
                 self.pages().lock().restore(span);
             }
         }
+        RELEASING.fetch_sub(1, Release);
     }
 }
 
@@ -210,24 +231,16 @@ pub(super) fn purge(mut bytes: usize) {
     }
 }
 
-/// Runs `main` on a thread of its own, and waits a short while for it.
-///
-/// # Safety
-/// `main` is sound to run with a null argument.
-unsafe fn run_aside(main: extern "C" fn(*mut c_void) -> *mut c_void) {
-    const SECOND_NS: i64 = 1_000_000_000;
-    // SAFETY: as the caller promises; the thread is either joined or detached.
-    unsafe {
-        let Some(thread) = os::spawn(main, null_mut()) else {
-            return;
-        };
-        let mut deadline: libc::timespec = std::mem::zeroed();
-        libc::clock_gettime(libc::CLOCK_REALTIME, &mut deadline);
-        deadline.tv_nsec += UNPIN_PATIENCE_NS;
-        deadline.tv_sec += deadline.tv_nsec / SECOND_NS;
-        deadline.tv_nsec %= SECOND_NS;
-        if libc::pthread_timedjoin_np(thread, null_mut(), &deadline) != 0 {
-            libc::pthread_detach(thread);
+/// Segments that are on their way back still count against the limit.
+fn wait_for_releases(kind: Kind) {
+    let held = || kind.counters().reserved.now();
+    let (mut least, mut since) = (held(), Instant::now());
+    while RELEASING.load(Acquire) > 0 {
+        if held() < least {
+            (least, since) = (held(), Instant::now());
+        } else if GAVE_UP.load(Relaxed) || since.elapsed() > RELEASE_PATIENCE {
+            return GAVE_UP.store(true, Relaxed);
         }
+        std::thread::sleep(Duration::from_micros(100));
     }
 }

@@ -20,13 +20,14 @@ static STARTED: AtomicBool = AtomicBool::new(false);
 pub(super) fn start() {
     if !STARTED.load(Relaxed) && !STARTED.swap(true, Relaxed) {
         // SAFETY: `run` takes no argument, and the library stays loaded.
-        unsafe { os::spawn(run, null_mut()).map(|thread| libc::pthread_detach(thread)) };
+        unsafe { os::spawn_detached(run) };
     }
 }
 
 /// A forked child has no janitor, and starts its own when it needs one.
 pub(super) fn forget() {
     STARTED.store(false, Relaxed);
+    growth::RELEASING.store(0, Relaxed);
 }
 
 extern "C" fn run(_: *mut c_void) -> *mut c_void {

@@ -175,6 +175,15 @@ impl Pages {
         self.carve(span, len, align)
     }
 
+    /// As `take`, from the start of a much longer span, so that the block can grow where it lies.
+    pub fn take_with_room(&mut self, len: usize, align: usize) -> Option<&'static Span> {
+        let mut lens = [16, 4, 2]
+            .into_iter()
+            .map(|times| len.saturating_mul(times));
+        let span = lens.find_map(|room| self.find(DIRTY, room, align, Fit::Resident))?;
+        self.carve(span, len, align)
+    }
+
     fn find(&mut self, set: usize, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
         let patience = if fit == Fit::Any {
             usize::MAX

@@ -154,7 +154,12 @@ impl Heap {
     }
 
     #[inline(never)]
-    fn allocate_by_route(&self, thread: &'static Thread, layout: Layout, intent: Intent) -> *mut u8 {
+    fn allocate_by_route(
+        &self,
+        thread: &'static Thread,
+        layout: Layout,
+        intent: Intent,
+    ) -> *mut u8 {
         if !thread.is_routed() && thread.scope.get().is_none() {
             thread.reroute(|| self.open_cache(thread));
         }

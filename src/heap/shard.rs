@@ -147,7 +147,7 @@ impl Shard {
         })
     }
 
-    fn shrink_to(&mut self, bytes: usize) -> List<Span> {
+    pub fn shrink_to(&mut self, bytes: usize) -> List<Span> {
         let (mut evicted, mut round) = (List::new(), 0);
         while self.cached > bytes {
             if round == 0 {

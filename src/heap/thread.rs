@@ -305,7 +305,9 @@ impl Thread {
         let batch = &mut batch[..bin.batch.get().into()];
         let home = self.home();
         let taken = home.take_blocks(class, self.shard.get(), batch)?;
-        batch[..taken].iter().for_each(|&addr| prefetch_for_writing(addr));
+        batch[..taken]
+            .iter()
+            .for_each(|&addr| prefetch_for_writing(addr));
         let (first, rest) = (batch[0], &mut batch[1..taken]);
         if bin.len.load(Relaxed) == 0 && home == self.home() {
             bin.len.store(rest.len() as u32, Relaxed);

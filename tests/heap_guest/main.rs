@@ -125,6 +125,22 @@ fn what_sleeping_threads_freed_makes_room_under_the_limit() {
 }
 
 #[test]
+fn memory_that_is_being_released_does_not_fail_a_request() {
+    isolated(&[("CUHEAP_PINNED_LIMIT", "16M")], || {
+        let user = thread::spawn(|| {
+            for len in [9 * MIB, 12 * MIB, 15 * MIB].repeat(60) {
+                drop(Pinned::<[u8]>::try_uninit(len).unwrap());
+                thread::yield_now();
+            }
+        });
+        while !user.is_finished() {
+            cuheap::trim();
+        }
+        user.join().unwrap();
+    });
+}
+
+#[test]
 fn a_limit_below_a_huge_page_can_be_used_to_the_full() {
     isolated(&[("CUHEAP_PINNED_LIMIT", "1M")], || {
         drop(Pinned::try_new(1u8).unwrap());
