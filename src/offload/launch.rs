@@ -8,8 +8,7 @@ use smallvec::SmallVec;
 
 use super::Site;
 use super::argument::{Argument, Input, Linked, Mode, Output};
-use super::resolve::{MirrorLocks, Resolved, USUAL};
-use super::table::Table;
+use super::resolve::{Resolved, USUAL, lock_mirrors};
 use crate::profile::Cause;
 use crate::transfer::{Call, observe};
 use crate::{Queue, Result};
@@ -157,37 +156,57 @@ impl<'a> Launch<'a> {
     pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
         let call = Call::begin(self.queue)?.on_behalf_of(self.site, Cause::Implicit);
         let mut arguments = SmallVec::<[Resolved; USUAL]>::new();
-        self.resolve(&call, &mut arguments)?;
-        let arguments = arguments.as_slice();
-        for (argument, (slot, _)) in arguments.iter().zip(&self.pointers) {
-            argument.bring(&call)?;
-            self.values[*slot] = argument.kernel_address();
+        let (mut table, mut is_all_on_gpu) = (None, true);
+        let (stream, values) = (self.queue.stream(), self.values.as_mut_slice());
+        for (slot, argument) in &self.pointers {
+            // SAFETY: the ends of an earlier run went with it.
+            let resolved = Resolved::new(
+                &call,
+                argument,
+                unsafe { argument.as_end(stream) },
+                &mut table,
+            )?;
+            is_all_on_gpu &= !resolved.is_unmapped();
+            values[*slot] = resolved.kernel_address();
+            arguments.push(resolved);
         }
+        drop(table);
         // SAFETY: by the caller's promise.
-        unsafe { self.queue_kernel(&call, arguments, config) }?;
+        unsafe {
+            match is_all_on_gpu {
+                true => self.queue_kernel(&call, &arguments, config),
+                false => self.run_on_host_data(&call, &mut arguments, config),
+            }
+        }
+    }
+
+    /// The rest of a launch that has arguments with no mirror.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[inline(never)]
+    unsafe fn run_on_host_data(
+        &mut self,
+        call: &Call,
+        arguments: &mut [Resolved],
+        config: LaunchConfig,
+    ) -> Result<()> {
+        for (resolved, (slot, argument)) in arguments.iter_mut().zip(&self.pointers) {
+            resolved.settle(call, argument)?;
+            self.values[*slot] = resolved.kernel_address();
+        }
+        arguments
+            .iter()
+            .try_for_each(|argument| argument.bring(call))?;
+        // SAFETY: by the caller's promise.
+        unsafe { self.queue_kernel(call, arguments, config) }?;
         let taken = arguments
             .iter()
-            .try_for_each(|argument| argument.take_back(&call));
+            .try_for_each(|argument| argument.take_back(call));
         match arguments.iter().any(Resolved::needs_wait) {
             true => taken.and(call.stream().synchronize()),
             false => taken,
         }
-    }
-
-    fn resolve(&self, call: &Call, resolved: &mut SmallVec<[Resolved<'a>; USUAL]>) -> Result<()> {
-        let arguments = || self.pointers.iter().map(|(_, argument)| argument);
-        for argument in arguments() {
-            // SAFETY: the ends of an earlier run went with it.
-            let data = unsafe { argument.as_end(self.queue.stream()) };
-            resolved.push(Resolved::new(call, argument, data)?);
-        }
-        let mut entries = Table::of(self.queue).lock();
-        for (resolved, argument) in resolved.iter_mut().zip(arguments()) {
-            resolved.find_mirror(call, argument, &mut entries)?;
-        }
-        drop(entries);
-        let mut pairs = resolved.iter_mut().zip(arguments());
-        pairs.try_for_each(|(resolved, argument)| resolved.settle(call, argument))
     }
 
     /// Orders the kernel, queues it and records it. After an error, it is not running.
@@ -200,16 +219,18 @@ impl<'a> Launch<'a> {
         arguments: &[Resolved],
         config: LaunchConfig,
     ) -> Result<()> {
-        let mut locks = MirrorLocks::default();
-        locks.lock(arguments);
+        let mut locks = SmallVec::new();
+        lock_mirrors(arguments, &mut locks);
+        let locks = locks.as_mut_slice();
         for argument in arguments {
-            argument.order(call, &mut locks)?;
+            argument.order(call, locks)?;
         }
 
         let mut builder = self.queue.stream().launch_builder(self.function);
+        let values = self.values.as_slice();
         for &start in &self.parameters {
             // cudarc passes the address on, and the driver reads the parameter's size from there.
-            builder.arg(&self.values[start]);
+            builder.arg(&values[start]);
         }
         let watch = observe::start(call);
         // SAFETY: by the caller's promise. The memory is kept by the records below or by a wait.
@@ -222,7 +243,7 @@ impl<'a> Launch<'a> {
         let recorded = call.stream().fence().and_then(|fence| {
             arguments
                 .iter()
-                .try_for_each(|argument| argument.record(call, &mut locks, &fence))
+                .try_for_each(|argument| argument.record(call, locks, &fence))
         });
         recorded.inspect_err(|_| drop(call.stream().synchronize()))
     }

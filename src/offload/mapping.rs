@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
 use super::host_range::{Face, HostRange};
 use super::range_set::RangeSet;
@@ -105,6 +105,20 @@ impl Mapping {
         state.unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// As [`lock_when`](Self::lock_when), if that would not wait.
+    #[inline]
+    pub(super) fn try_lock_when(
+        &self,
+        is_used: impl Fn(&Range<u64>) -> bool,
+    ) -> Option<MutexGuard<'_, State>> {
+        let state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        (!state.claimed.iter().any(is_used)).then_some(state)
+    }
+
     /// Locks the state for work on `part` that is ordered by the mirror's `Uses`.
     pub(super) fn lock(&self, part: &HostRange) -> MutexGuard<'_, State> {
         let mut state = self.lock_when(|claimed| overlap(claimed, &part.bytes()));
@@ -160,6 +174,7 @@ impl Mapping {
         }
     }
 
+    #[inline]
     pub(super) fn require_written(
         &self,
         state: &State,

@@ -9,7 +9,7 @@ use super::argument::{Argument, Mode};
 use super::fault;
 use super::host_range::HostRange;
 use super::mapping::{self, Mapping, State, overlap};
-use super::table::{Entries, Found};
+use super::table::{Entries, Found, Table};
 use crate::backing::{self, Located, TwinLease};
 use crate::buffer::DeviceMemory;
 use crate::order::{Access, Fence};
@@ -47,19 +47,36 @@ enum Place {
 }
 
 impl<'a> Resolved<'a> {
-    #[inline]
-    pub(super) fn new(call: &Call, argument: &Argument, data: End<'a>) -> Result<Self> {
-        let gpu = call.stream().gpu();
+    /// `table` is locked at the first need, and left so for the launch's other arguments.
+    #[inline(always)]
+    pub(super) fn new(
+        call: &Call,
+        argument: &Argument,
+        data: End<'a>,
+        table: &mut Option<MutexGuard<'static, Entries>>,
+    ) -> Result<Self> {
+        let (gpu, site) = (call.stream().gpu(), call.site());
+        let host = HostRange {
+            start: data.address,
+            size: data.size,
+            element_size: argument.element.size(),
+        };
         let place = match data.gpu(gpu) {
             _ if data.size == 0 => Place::Nowhere,
+            Some(holder) if ptr::eq(holder, gpu) => Place::Device,
             Some(holder) => require_own(gpu, holder).map(|()| Place::Device)?,
-            None => Place::Unmapped(None),
-        };
-        let (start, size, element_size) = (data.address, data.size, argument.element.size());
-        let host = HostRange {
-            start,
-            size,
-            element_size,
+            None if argument.mode == Mode::Linked => Place::Unmapped(None),
+            None => match table
+                .get_or_insert_with(|| Table::of(call.queue()).lock())
+                .find(site, &host)?
+            {
+                Found::Present(mapping) => {
+                    mapping.require_aligned(site, &host, argument.element.align())?;
+                    Place::Mirror(mapping)
+                }
+                Found::Stale(old) => Place::Unmapped(Some(old)),
+                Found::Absent => Place::Unmapped(None),
+            },
         };
         Ok(Self {
             data,
@@ -69,29 +86,12 @@ impl<'a> Resolved<'a> {
         })
     }
 
-    /// Looks host data up in the table.
     #[inline]
-    pub(super) fn find_mirror(
-        &mut self,
-        call: &Call,
-        argument: &Argument,
-        entries: &mut Entries,
-    ) -> Result<()> {
-        if matches!(self.place, Place::Unmapped(_)) && argument.mode != Mode::Linked {
-            self.place = match entries.find(call.site(), &self.host)? {
-                Found::Present(mapping) => {
-                    mapping.require_aligned(call.site(), &self.host, argument.element.align())?;
-                    Place::Mirror(mapping)
-                }
-                Found::Stale(old) => Place::Unmapped(Some(old)),
-                Found::Absent => Place::Unmapped(None),
-            };
-        }
-        Ok(())
+    pub(super) fn is_unmapped(&self) -> bool {
+        matches!(self.place, Place::Unmapped(_))
     }
 
     /// Decides for host data that has no mirror.
-    #[inline]
     pub(super) fn settle(&mut self, call: &Call, argument: &Argument) -> Result<()> {
         if let Place::Unmapped(stale) = &self.place {
             self.place = self.place_without_mirror(call, argument.mode, stale.as_deref())?;
@@ -99,7 +99,6 @@ impl<'a> Resolved<'a> {
         Ok(())
     }
 
-    #[inline(never)]
     fn place_without_mirror(
         &self,
         call: &Call,
@@ -137,7 +136,7 @@ impl<'a> Resolved<'a> {
 
     /// Puts the kernel behind the work that conflicts with this argument.
     #[inline]
-    pub(super) fn order(&self, call: &Call, locks: &mut MirrorLocks) -> Result<()> {
+    pub(super) fn order(&self, call: &Call, locks: &mut [MirrorLock]) -> Result<()> {
         let access = self.data.access;
         let Place::Mirror(mapping) = &self.place else {
             return call.order(
@@ -145,7 +144,7 @@ impl<'a> Resolved<'a> {
                 Timing::Queued,
             );
         };
-        let state = locks.state_of(mapping);
+        let state = state_of(mapping, locks);
         if self.is_read {
             mapping.require_written(state, call.site(), &self.host)?;
         }
@@ -154,12 +153,17 @@ impl<'a> Resolved<'a> {
 
     /// Tells the memory that the kernel uses of `fence`.
     #[inline]
-    pub(super) fn record(&self, call: &Call, locks: &mut MirrorLocks, fence: &Fence) -> Result<()> {
+    pub(super) fn record(
+        &self,
+        call: &Call,
+        locks: &mut [MirrorLock],
+        fence: &Fence,
+    ) -> Result<()> {
         let access = self.data.access;
         let Place::Mirror(mapping) = &self.place else {
             return call.record(self.temporary(access).as_ref().unwrap_or(&self.data), fence);
         };
-        mapping.record_kernel(locks.state_of(mapping), &self.host, access, fence.clone());
+        mapping.record_kernel(state_of(mapping, locks), &self.host, access, fence.clone());
         Ok(())
     }
 
@@ -175,7 +179,6 @@ impl<'a> Resolved<'a> {
     }
 
     /// Whether the kernel uses host memory that is safe only until the launch returns.
-    #[inline]
     pub(super) fn needs_wait(&self) -> bool {
         match &self.place {
             Place::Pinned { lease: Some(_), .. } => true,
@@ -189,7 +192,6 @@ impl<'a> Resolved<'a> {
     }
 
     /// Brings the data to where the kernel finds it.
-    #[inline]
     pub(super) fn bring(&self, call: &Call) -> Result<()> {
         match &self.place {
             Place::Temporary(_) if self.is_read => self.copy_implicitly(call, Access::Write),
@@ -199,7 +201,6 @@ impl<'a> Resolved<'a> {
     }
 
     /// Takes the kernel's results back to the data.
-    #[inline]
     pub(super) fn take_back(&self, call: &Call) -> Result<()> {
         match (&self.place, self.data.access) {
             (Place::Temporary(_), Access::Write) => self.copy_implicitly(call, Access::Read),
@@ -208,7 +209,6 @@ impl<'a> Resolved<'a> {
     }
 
     /// Copies to or from the temporary, which is accessed as `access` says.
-    #[inline(never)]
     fn copy_implicitly(&self, call: &Call, access: Access) -> Result<()> {
         let temporary = self.temporary(access).expect("the place is a temporary");
         let (src, dst) = match access {
@@ -225,7 +225,6 @@ impl<'a> Resolved<'a> {
         unsafe { mapping::copy(call, src, dst, shape, timing) }.map(drop)
     }
 
-    #[inline(never)]
     fn prefetch(&self, call: &Call) -> Result<()> {
         call.order([&self.data], Timing::Queued)?;
         let (stream, watch) = (call.stream(), observe::start(call));
@@ -238,44 +237,41 @@ impl<'a> Resolved<'a> {
     }
 }
 
-/// The locked states of the mappings that a launch uses.
-#[derive(Default)]
-pub(super) struct MirrorLocks<'r>(SmallVec<[MirrorLock<'r>; USUAL]>);
+/// The locked state of a mapping that a launch uses.
+pub(super) type MirrorLock<'r> = (&'r Mapping, MutexGuard<'r, State>);
 
-/// Of the entries for one mapping, only the first has the guard.
-type MirrorLock<'r> = (&'r Mapping, Option<MutexGuard<'r, State>>);
-
-impl<'r> MirrorLocks<'r> {
-    /// Locks each once, and in order of address, so that two launches cannot deadlock.
-    #[inline]
-    pub(super) fn lock(&mut self, arguments: &'r [Resolved]) {
-        for argument in arguments {
-            if let Place::Mirror(mapping) = &argument.place {
-                self.0.push((mapping, None));
-            }
-        }
-        self.0
-            .sort_unstable_by_key(|(mapping, _)| ptr::from_ref(*mapping));
-        let is_used = |range: &_| {
-            arguments
-                .iter()
-                .any(|used| overlap(range, &used.host.bytes()))
-        };
-        for same in self.0.chunk_by_mut(|a, b| ptr::eq(a.0, b.0)) {
-            same[0].1 = Some(same[0].0.lock_when(is_used));
+/// Locks each mapping of `arguments` once. It holds none while it waits, so it cannot deadlock.
+#[inline]
+pub(super) fn lock_mirrors<'r>(
+    arguments: &'r [Resolved],
+    locks: &mut SmallVec<[MirrorLock<'r>; USUAL]>,
+) {
+    let is_used = |range: &_| {
+        arguments
+            .iter()
+            .any(|used| overlap(range, &used.host.bytes()))
+    };
+    let mut rest = arguments.iter();
+    while let Some(argument) = rest.next() {
+        if let Place::Mirror(mapping) = &argument.place
+            && !locks.iter().any(|(locked, _)| ptr::eq(*locked, &**mapping))
+        {
+            let state = mapping.try_lock_when(is_used).unwrap_or_else(|| {
+                locks.clear();
+                rest = arguments.iter();
+                mapping.lock_when(is_used)
+            });
+            locks.push((mapping, state));
         }
     }
+}
 
-    #[inline]
-    fn state_of(&mut self, mapping: &Mapping) -> &mut State {
-        let first = self
-            .0
-            .iter_mut()
-            .find(|(locked, _)| ptr::eq(*locked, mapping));
-        first
-            .and_then(|(_, state)| state.as_deref_mut())
-            .expect("every mirror is locked")
-    }
+#[inline]
+fn state_of<'l>(mapping: &Mapping, locks: &'l mut [MirrorLock]) -> &'l mut State {
+    let lock = locks
+        .iter_mut()
+        .find(|(locked, _)| ptr::eq(*locked, mapping));
+    &mut lock.expect("every mirror is locked").1
 }
 
 /// How a kernel reaches `host`, if one registration holds all of it.

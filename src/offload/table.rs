@@ -81,7 +81,7 @@ pub(super) enum Found {
 impl Entries {
     /// The mapping that holds all of `host`, which must not be empty. An overlap is an error,
     /// and so is data that has moved away from its results.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&mut self, site: Site, host: &HostRange) -> Result<Found> {
         let slot = (host.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - RECENT_BITS)) as usize;
         if let Some(mapping) = &self.recent[slot]
@@ -97,6 +97,7 @@ impl Entries {
         Ok(found)
     }
 
+    #[inline(never)]
     fn search(&mut self, site: Site, host: &HostRange) -> Result<Found> {
         let mut found = Found::Absent;
         while let Some(mapping) = self.last_overlapping(host).cloned() {

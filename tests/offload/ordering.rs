@@ -4,6 +4,7 @@ use std::thread;
 
 use cuheap::cudarc::driver::CudaContext;
 use cuheap::{Device, Mapped, Pinned, Queue, Result};
+use cuheap_support::kernels;
 
 use crate::common::*;
 
@@ -105,6 +106,41 @@ fn boxes_and_cudarc_slices_order_launches_too() -> Result<()> {
             [6; 3]
         );
     }
+    Ok(())
+}
+
+#[test]
+fn threads_may_name_the_same_mappings_in_either_order() -> Result<()> {
+    let queue = queue();
+    let kernel = kernels::load(queue.context(), "multiply_add_f32");
+    let (two, three) = (
+        Mapped::new(&queue, vec![2.0f32])?,
+        Mapped::new(&queue, vec![3.0f32])?,
+    );
+    let accumulate = |b: &[f32], c: &[f32]| {
+        let queue = queue.sibling()?;
+        let mut total = Mapped::new(&queue, vec![0.0f32])?;
+        for round in 0..2000 {
+            if round % 50 == 0 {
+                queue.update_device(b)?;
+            }
+            // SAFETY: each slice has one element.
+            unsafe {
+                queue
+                    .launch(&kernel)
+                    .arg(1u64)
+                    .read(b)
+                    .read(c)
+                    .read_write(&mut total)
+                    .run(GRID)
+            }?;
+        }
+        Ok::<_, cuheap::Error>(total.copy_out()?)
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(accumulate(&two, &three), Ok(vec![12_000.0])));
+        scope.spawn(|| assert_eq!(accumulate(&three, &two), Ok(vec![12_000.0])));
+    });
     Ok(())
 }
 
