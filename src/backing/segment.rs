@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::os::Mapping;
 use super::twin::{self, Views};
@@ -46,6 +46,8 @@ pub(crate) struct Segment {
     pub used: AtomicUsize,
     /// The address of the heap's record of its first pages, or 0 until the heap has one.
     pub first_span: AtomicUsize,
+    /// Whether the heap made it for a large block.
+    pub for_large: AtomicBool,
     /// What the driver returned for a managed segment.
     allocation: AtomicUsize,
     pub(super) views: Views,

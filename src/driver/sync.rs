@@ -12,7 +12,8 @@ use std::time::Duration;
 pub(crate) trait Word {
     fn get(&self, order: Ordering) -> usize;
     fn set(&self, value: usize, order: Ordering);
-    fn replace(&self, value: usize, order: Ordering) -> usize;
+    /// Changes `old` to `new`, with `Acquire`, and says whether it did.
+    fn exchange(&self, old: usize, new: usize) -> bool;
     fn change(&self, order: Ordering, new: impl Fn(usize) -> Option<usize>) -> Option<usize>;
     /// Lets others run, for longer as `round` grows.
     fn pause(round: u32);
@@ -30,8 +31,8 @@ macro_rules! impl_word {
                 self.store(value, order);
             }
             #[inline]
-            fn replace(&self, value: usize, order: Ordering) -> usize {
-                self.swap(value, order)
+            fn exchange(&self, old: usize, new: usize) -> bool {
+                self.compare_exchange(old, new, Acquire, Relaxed).is_ok()
             }
             #[inline]
             fn change(
@@ -85,7 +86,7 @@ impl<T> Lock<T> {
 impl<T, W: Word> Lock<T, W> {
     #[inline]
     pub fn lock(&self) -> Guard<'_, T, W> {
-        if self.held.replace(1, Acquire) != 0 {
+        if !self.held.exchange(0, 1) {
             self.wait();
         }
         Guard(self)
@@ -100,7 +101,7 @@ impl<T, W: Word> Lock<T, W> {
     #[cold]
     fn wait(&self) {
         let mut round = 0;
-        while (self.held.change(Acquire, |held| (held == 0).then_some(1))).is_none() {
+        while self.held.get(Relaxed) != 0 || !self.held.exchange(0, 1) {
             W::pause(round);
             round = round.saturating_add(1);
         }

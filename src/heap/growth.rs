@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::arena::{Arena, Intent};
 use super::pages::{Fit, Pages, SHARED_SEGMENT_MAX};
+use super::shard::CACHED_SPAN_MAX;
 use super::span::Span;
 use super::{advice, janitor};
 use crate::backing::{Segment, Source, os};
@@ -62,7 +63,11 @@ impl Arena {
             // They are too small for what the program does now, and may be resident.
             self.release_vacant(|_, _| true);
         }
-        let from_new = |size| self.add_segment(size, |pages, span| pages.carve(span, len, align));
+        let from_new = |size| {
+            self.add_segment(size, len > CACHED_SPAN_MAX, |pages, span| {
+                pages.carve(span, len, align)
+            })
+        };
         let mut size = self.segment_size(least, intent);
         let refusal = loop {
             match from_new(size) {
@@ -114,9 +119,11 @@ impl Arena {
     fn add_segment<T>(
         self,
         size: usize,
+        for_large: bool,
         first: impl FnOnce(&mut Pages, &'static Span) -> Option<T>,
     ) -> Result<T, Refusal> {
         let segment = Segment::obtain(self.0, size)?;
+        segment.for_large.store(for_large, Relaxed);
         if self != Self::PLAIN {
             janitor::start();
         }
@@ -138,7 +145,7 @@ impl Arena {
             return false;
         }
         settings().fix(Key::Reserve);
-        let added = self.add_segment(size, |pages, span| {
+        let added = self.add_segment(size, false, |pages, span| {
             pages.reserve = span.segment.get();
             Some(())
         });

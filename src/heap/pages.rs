@@ -3,6 +3,7 @@
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::shard::CACHED_SPAN_MAX;
 use super::span::Span;
 use crate::backing::{Segment, Source};
 use crate::registry::list::List;
@@ -16,9 +17,11 @@ const PATIENCE: usize = 12;
 /// being released, so it takes only blocks of an eighth of its size or more.
 pub(super) const SHARED_SEGMENT_MAX: usize = 32 << 20;
 
-/// The sets of free lists. Dirty spans are used first, since they are resident already.
-const DIRTY: usize = 0;
-const CLEAN: usize = 1;
+/// The sets of free lists, of which the first is searched first. Plain spans are in it if they are
+/// dirty, and so resident already. Others are in it unless their segment was made for a large
+/// block: slabs and cached spans stay out of those, which they would fragment.
+const FIRST: usize = 0;
+const SECOND: usize = 1;
 /// In segments that have turned plain. They are never used, and wait for the segment to empty.
 const DEMOTED: usize = 2;
 
@@ -85,10 +88,17 @@ impl Pages {
     }
 
     fn file(&mut self, span: &'static Span) {
-        let set = match span.dirty().is_empty() {
-            _ if span.is_demoted() => DEMOTED,
-            true => CLEAN,
-            false => DIRTY,
+        let second = match span.source.get() {
+            Source::Plain => span.dirty().is_empty(),
+            _ => span
+                .segment
+                .get()
+                .is_some_and(|segment| segment.for_large.load(Relaxed)),
+        };
+        let set = if span.is_demoted() {
+            DEMOTED
+        } else {
+            usize::from(second)
         };
         let index = list_for(span.len.get());
         self.sets[set].lists[index].push_front(span);
@@ -170,8 +180,7 @@ impl Pages {
 
     /// Takes `len` bytes at a multiple of `align`.
     pub fn take(&mut self, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
-        let mut sets = [DIRTY, CLEAN].into_iter();
-        let span = sets.find_map(|set| self.find(set, len, align, fit))?;
+        let span = self.find(len, align, fit)?;
         self.carve(span, len, align)
     }
 
@@ -180,11 +189,16 @@ impl Pages {
         let mut lens = [16, 4, 2]
             .into_iter()
             .map(|times| len.saturating_mul(times));
-        let span = lens.find_map(|room| self.find(DIRTY, room, align, Fit::Resident))?;
+        let span = lens.find_map(|room| self.find(room, align, Fit::Resident))?;
         self.carve(span, len, align)
     }
 
-    fn find(&mut self, set: usize, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
+    fn find(&mut self, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
+        let mut sets = [FIRST, SECOND].into_iter();
+        sets.find_map(|set| self.find_in(set, len, align, fit))
+    }
+
+    fn find_in(&mut self, set: usize, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
         let patience = if fit == Fit::Any {
             usize::MAX
         } else {
@@ -214,7 +228,8 @@ impl Pages {
             (_, Source::Plain) => span.dirty().start == span.base() && span.dirty().len() >= len,
             _ => {
                 let size = span.segment.get().map_or(0, Segment::len);
-                size <= SHARED_SEGMENT_MAX || len >= size / 8 || self.is_reserve(span)
+                usize::from(span.filed.get()) == FIRST + 1
+                    || len > CACHED_SPAN_MAX && (size <= SHARED_SEGMENT_MAX || len >= size / 8)
             }
         }
     }
@@ -279,7 +294,7 @@ impl Pages {
     /// Takes out up to `most` dirty bytes to be purged, from the top of the largest dirty span,
     /// which is what best fit would use last.
     pub fn take_dirty(&mut self, most: usize) -> Option<&'static Span> {
-        let mut lists = self.sets[DIRTY].lists.iter().rev();
+        let mut lists = self.sets[FIRST].lists.iter().rev();
         let span = lists.find_map(List::last)?;
         self.unfile(span);
         let dirty = span.dirty();
@@ -297,7 +312,7 @@ impl Pages {
     /// Takes out the wholly free segments that `chosen` picks.
     pub fn take_vacant(&mut self, chosen: impl Fn(&Self, &Span) -> bool) -> List<Span> {
         let mut vacant = List::new();
-        for set in [DIRTY, CLEAN, DEMOTED] {
+        for set in [FIRST, SECOND, DEMOTED] {
             for index in 0..LISTS {
                 for span in self.sets[set].lists[index].iter() {
                     if span.is_whole_segment() && chosen(self, span) {

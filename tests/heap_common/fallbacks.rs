@@ -128,26 +128,28 @@ fn freed_small_blocks_make_room_for_a_large_one() {
 
 #[test]
 fn a_slow_pin_does_not_stall_threads_with_warm_memory() {
-    isolated(&with(ALL_PINNED, &[SIMULATOR]), || {
-        let churn = || {
-            for len in [24, 3000, 200_000, 3 * MIB].repeat(50) {
-                assert_eq!(kind_of(filled(len, 1).as_ptr()), Kind::Pinned);
-            }
-        };
-        // Leaves warm, registered memory for both threads.
-        assert_eq!(kind_of(filled(30 * MIB, 1).as_ptr()), Kind::Pinned);
-        churn();
-        let pins = sim::calls("cuMemHostRegister");
-        sim::set_pin_delay(Duration::from_secs(3600));
-        static PINNED_AT_LAST: AtomicBool = AtomicBool::new(false);
-        thread::spawn(|| {
-            kind_of(filled(128 * MIB, 1).as_ptr());
-            PINNED_AT_LAST.store(true, Relaxed);
-        });
-        super::eventually(|| sim::calls("cuMemHostRegister") > pins);
-        churn();
-        assert!(!PINNED_AT_LAST.load(Relaxed));
-    });
+    isolated(
+        &with(ALL_PINNED, &[SIMULATOR, ("CUHEAP_RESERVE", "30M")]),
+        || {
+            let churn = || {
+                for len in [24, 3000, 200_000, 3 * MIB].repeat(50) {
+                    assert_eq!(kind_of(filled(len, 1).as_ptr()), Kind::Pinned);
+                }
+            };
+            // The reserve keeps this memory warm, however slowly the test runs.
+            churn();
+            let pins = sim::calls("cuMemHostRegister");
+            sim::set_pin_delay(Duration::from_secs(3600));
+            static PINNED_AT_LAST: AtomicBool = AtomicBool::new(false);
+            thread::spawn(|| {
+                kind_of(filled(128 * MIB, 1).as_ptr());
+                PINNED_AT_LAST.store(true, Relaxed);
+            });
+            super::eventually(|| sim::calls("cuMemHostRegister") > pins);
+            churn();
+            assert!(!PINNED_AT_LAST.load(Relaxed));
+        },
+    );
 }
 
 #[test]
