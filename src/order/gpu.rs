@@ -124,8 +124,9 @@ impl Gpu {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        let bound = Bound::keep_current()?;
-        if bound.previous != self.raw() {
+        let mut bound = Bound::keep_current()?;
+        bound.restores = bound.previous != self.raw();
+        if bound.restores {
             // SAFETY: the context is never destroyed.
             unsafe { result::ctx::set_current(self.raw()) }?;
         }
@@ -182,17 +183,21 @@ impl Gpu {
 /// do no harm to a graph that another stream is capturing.
 pub(crate) struct Bound {
     previous: sys::CUcontext,
+    /// False if the context that was wanted was current already, and will stay so.
+    restores: bool,
     _relaxed: RelaxedCapture,
 }
 
 impl Bound {
+    /// For running code that may make any context current.
     #[inline]
-    fn keep_current() -> Result<Self> {
+    pub(crate) fn keep_current() -> Result<Self> {
         if !driver::usable() {
             return Err(out_of_reach());
         }
         Ok(Self {
             previous: result::ctx::get_current()?.unwrap_or(ptr::null_mut()),
+            restores: true,
             _relaxed: RelaxedCapture::enter(),
         })
     }
@@ -206,7 +211,7 @@ impl Bound {
 impl Drop for Bound {
     #[inline]
     fn drop(&mut self) {
-        if driver::usable() {
+        if self.restores && driver::usable() {
             // SAFETY: it was current a moment ago. Null leaves the thread with no context.
             let _ = unsafe { result::ctx::set_current(self.previous) };
         }

@@ -48,7 +48,8 @@ fn a_process_on_one_core_gets_no_helpers() {
         unsafe {
             let mut cores = std::mem::zeroed();
             libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
-            assert_eq!(libc::sched_setaffinity(0, size_of_val(&cores), &cores), 0);
+            let size = size_of_val(&cores);
+            assert_eq!(libc::sched_setaffinity(libc::getpid(), size, &cores), 0);
         }
         round_trip(&queue, 1, 4 * MIB);
         assert_eq!(

@@ -111,8 +111,8 @@ impl Queue {
         D: ?Sized + Source<Elem = S::Elem>,
     {
         require_same_length(src.element_count(), dst.element_count())?;
-        let gpu = Call::begin(self)?.stream().gpu();
-        let _bound = gpu.bind()?;
+        let call = Call::begin(self)?;
+        let gpu = call.stream().gpu();
         let (src, dst) = (src.as_end(self.stream()), dst.as_end(self.stream()));
         Ok(Plan::new(gpu, (&src, &dst), whole(&src, &dst), Timing::Blocking)?.path())
     }

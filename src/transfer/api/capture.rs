@@ -2,7 +2,7 @@
 
 use super::{require_same_length, whole};
 use crate::counters::Route;
-use crate::order::Gpu;
+use crate::order::{Bound, Gpu};
 use crate::transfer::dma;
 use crate::transfer::end::{Destination, Source};
 use crate::transfer::path::Timing;
@@ -28,7 +28,7 @@ impl Queue {
         // cudarc gives an address only with waits on some stream, and a capture would refuse them.
         let aside = Gpu::open(gpu.ordinal())?;
         let (src, dst) = {
-            let _cudarc_binds_its_own = gpu.bind()?;
+            let _cudarc_binds_its_own = Bound::keep_current()?;
             (src.as_end(aside), dst.as_end_mut(aside))
         };
         let plan = Plan::new(gpu, (&src, &dst), whole(&src, &dst), Timing::Queued)?;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use crate::order::Stream;
+use crate::order::{Bound, Stream};
 use crate::transfer::call::Call;
 use crate::transfer::end::{Destination, End};
 use crate::transfer::path::{Path, Timing};
@@ -104,7 +104,7 @@ impl<'a> FileLoad<'a> {
         let tape = Tape::new(Shape::Runs(runs.into()));
         let mut report = |done: usize| {
             // The callback may make another context current, and the guard undoes that.
-            let _bound = gpu.bind();
+            let _bound = Bound::keep_current();
             progress(done as u64, tape.len() as u64);
         };
 

@@ -146,7 +146,9 @@ impl Chunks {
     unsafe fn queue_through(&self, lane: &mut Lane, queue: &Queue, held: &mut Held) -> Result<()> {
         let (stream, len) = (queue.line(), self.tape.len());
         let slot_size = lane.size / SLOTS;
-        let chunk_size = (len / 16)
+        // Behind another copy, this one has no start to speed up, and few chunks cost least.
+        let is_in_series = !lane.backlog.is_empty();
+        let chunk_size = (if is_in_series { len } else { len / 16 })
             .max(SMALLEST_CHUNK)
             .next_multiple_of(4096)
             .min(slot_size);
