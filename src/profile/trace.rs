@@ -1,6 +1,7 @@
 //! The timeline, in the JSON array form of the Trace Event Format. Viewers accept that form without
 //! its closing bracket.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process;
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use miniserde::{Serialize, json};
 
 use super::ORIGIN;
 use super::report::Entry;
@@ -18,6 +19,9 @@ use crate::config::say;
 
 /// A GPU, and a stream's handle or `None` for host threads.
 pub(super) type Track = (usize, Option<usize>);
+
+/// A member of a JSON object.
+type Field<'a> = (&'a str, &'a dyn Serialize);
 
 /// Slices that overlap by less did so only in the conversion from a GPU's clock.
 const CLOCK_ERROR: Duration = Duration::from_micros(50);
@@ -46,10 +50,10 @@ impl Trace {
             file: Some(BufWriter::new(file)),
             rows: Vec::new(),
         };
-        let name = json!({"name": "cuheap"});
         trace.write(
             "[\n",
-            &json!({"ph": "M", "name": "process_name", "pid": process::id(), "args": name}),
+            &[("ph", &"M"), ("name", &"process_name")],
+            &[("name", &"cuheap")],
         );
         Some(trace)
     }
@@ -63,25 +67,24 @@ impl Trace {
         mut span: Range<Instant>,
     ) {
         let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
-        let mut args = json!({"site": entry.site.to_string()});
+        let site = entry.site.to_string();
+        let mut args: Vec<Field> = vec![("site", &site)];
         if bytes > 0 {
-            args["bytes"] = bytes.into();
+            args.push(("bytes", &bytes));
         }
         if entry.route.is_some() {
-            args["path"] = entry.path.as_str().into();
+            args.push(("path", &entry.path));
         }
         let row = self.place(track, &mut span);
-        let event = json!({
-            "ph": "X",
-            "name": format!("{} at {}", entry.label(), entry.site),
-            "cat": entry.label(),
-            "pid": process::id(),
-            "tid": row,
-            "ts": microseconds(span.start - *ORIGIN),
-            "dur": microseconds(span.end - span.start),
-            "args": args,
-        });
-        self.write(",\n", &event);
+        let event: &[Field] = &[
+            ("ph", &"X"),
+            ("name", &format!("{} at {site}", entry.label())),
+            ("cat", &entry.label()),
+            ("tid", &row),
+            ("ts", &microseconds(span.start - *ORIGIN)),
+            ("dur", &microseconds(span.end - span.start)),
+        ];
+        self.write(",\n", event, &args);
     }
 
     /// The number of a row of `track` that has room for `span`, which is trimmed to fit.
@@ -107,14 +110,12 @@ impl Trace {
             (gpu, Some(stream)) => format!("GPU {gpu}, stream {stream:#x}"),
             (gpu, None) => format!("GPU {gpu}, host threads"),
         };
-        let event = json!({
-            "ph": "M",
-            "name": "thread_name",
-            "pid": process::id(),
-            "tid": self.rows.len(),
-            "args": {"name": name},
-        });
-        self.write(",\n", &event);
+        let event: &[Field] = &[
+            ("ph", &"M"),
+            ("name", &"thread_name"),
+            ("tid", &self.rows.len()),
+        ];
+        self.write(",\n", event, &[("name", &name)]);
         self.rows.len() - 1
     }
 
@@ -122,7 +123,10 @@ impl Trace {
         self.attempt(|file| file.write_all(b"\n]\n").and_then(|()| file.flush()));
     }
 
-    fn write(&mut self, separator: &str, event: &Value) {
+    fn write(&mut self, separator: &str, event: &[Field], args: &[Field]) {
+        let args = BTreeMap::from_iter(args.iter().copied());
+        let common: &[Field] = &[("pid", &process::id()), ("args", &args)];
+        let event = json::to_string(&BTreeMap::from_iter(event.iter().chain(common).copied()));
         // One piece, so that the buffer is flushed only between events.
         self.attempt(|file| file.write_all(format!("{separator}{event}").as_bytes()));
     }
