@@ -37,5 +37,3 @@ pub use outlook::Outlook;
 pub use pool::{Pool, PoolStats};
 pub use scope::{managed_scope, pinned_scope, plain_scope};
 pub use validate::validate_heap;
-
-pub use allocator_api2;

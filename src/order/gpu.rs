@@ -1,8 +1,7 @@
 //! One CUDA context, and what cuheap keeps for it.
 
-use std::marker::PhantomData;
 use std::ptr;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult};
@@ -215,46 +214,5 @@ impl Drop for Bound {
             // SAFETY: it was current a moment ago. Null leaves the thread with no context.
             let _ = unsafe { result::ctx::set_current(self.previous) };
         }
-    }
-}
-
-/// A value for each context, made on first need and kept for ever.
-pub(crate) struct PerGpu<T: 'static> {
-    values: RwLock<Vec<(&'static Gpu, &'static T)>>,
-    _owns: PhantomData<T>,
-}
-
-impl<T> PerGpu<T> {
-    pub(crate) const fn new() -> Self {
-        Self {
-            values: RwLock::new(Vec::new()),
-            _owns: PhantomData,
-        }
-    }
-
-    pub(crate) fn get_or_try_init(
-        &self,
-        gpu: &'static Gpu,
-        init: impl FnOnce() -> Result<T>,
-    ) -> Result<&'static T> {
-        let find = |values: &[(&'static Gpu, &'static T)]| {
-            let entry = values.iter().find(|(owner, _)| ptr::eq(*owner, gpu));
-            entry.map(|&(_, value)| value)
-        };
-        if let Some(value) = find(&self.values.read().unwrap_or_else(PoisonError::into_inner)) {
-            return Ok(value);
-        }
-        let mut values = self.values.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(value) = find(&values) {
-            return Ok(value);
-        }
-        let value = Box::leak(Box::new(init()?));
-        values.push((gpu, value));
-        Ok(value)
-    }
-
-    pub(crate) fn all(&self) -> Vec<(&'static Gpu, &'static T)> {
-        let values = self.values.read();
-        values.unwrap_or_else(PoisonError::into_inner).clone()
     }
 }

@@ -3,13 +3,15 @@
 mod exit;
 mod fence;
 mod gpu;
+mod per_gpu;
 mod stream;
 mod uses;
 pub(crate) mod watcher;
 
 pub(crate) use exit::unless_exiting;
 pub(crate) use fence::{Epilogue, Fence};
-pub(crate) use gpu::{Bound, Gpu, PerGpu};
+pub(crate) use gpu::{Bound, Gpu};
+pub(crate) use per_gpu::PerGpu;
 pub(crate) use stream::Stream;
 pub(crate) use uses::{Access, Uses, Work};
 

@@ -48,6 +48,8 @@ impl Stream {
             return known;
         }
         let gpu = Gpu::of(stream.context());
+        // Only a precaution, which the next stream tries again.
+        let _ = start_callback_thread(gpu);
         let wrapped = Arc::new(Self::new(stream.cu_stream(), gpu, Some(stream)));
         let mut all = lock(&WRAPPED);
         all.retain(|stream| stream.strong_count() > 0);
@@ -143,6 +145,26 @@ impl Stream {
             error.into()
         })
     }
+}
+
+/// Makes the driver start its callback thread now.
+///
+/// Driver 580 can otherwise start it while a thread exits with work on its per-thread stream. It
+/// then holds a lock that the new thread needs, and every later thread that uses CUDA hangs too.
+fn start_callback_thread(gpu: &'static Gpu) -> Result<()> {
+    static STARTED: PerGpu<()> = PerGpu::new();
+    unsafe extern "C" fn nothing(_: *mut std::ffi::c_void) {}
+
+    let start = || {
+        let _bound = gpu.bind()?;
+        let stream = Stream::create(gpu)?;
+        // SAFETY: the stream is alive, and the callback touches nothing.
+        Ok(
+            unsafe { sys::cuLaunchHostFunc(stream.raw(), Some(nothing), std::ptr::null_mut()) }
+                .result()?,
+        )
+    };
+    STARTED.get_or_try_init(gpu, start).map(drop)
 }
 
 impl Drop for Stream {

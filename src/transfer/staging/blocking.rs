@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::crew::{self, Pause, Posted};
 use super::memcopy::Stores;
 use super::ring::{self, Lane};
-use super::{Flow, method, piece_size, read, shuttle, unreadable};
+use super::{Flow, Method, piece_size, read, shuttle, unreadable};
 use crate::order::{Fence, Stream};
 use crate::transfer::dma::{self, Held};
 use crate::transfer::shape::{Direction, Tape};
@@ -20,6 +20,8 @@ const DEPTH: usize = 3;
 const SMALLEST_DMA: usize = 256 << 10;
 /// Shared stores use only this much of a lane, which the shared cache then keeps.
 const SHARED_WINDOW: usize = 12 << 20;
+/// Reads of this size are as quick as any, however the page cache holds the file.
+const LONGEST_READ: usize = 1 << 20;
 /// A copy that has moved this much gives its lane to one that waits.
 const TURN: usize = 128 << 20;
 
@@ -92,14 +94,22 @@ unsafe fn take_turn(
 ) -> Result<usize> {
     let (piece_size, stores, helpers) = match flow {
         Flow::Memory(direction) => {
-            let (stores, helpers) = method(direction, tape.len());
+            let Method { stores, helpers } = Method::quickest(direction, tape.len());
             (
                 piece_size(tape.len()),
                 stores,
                 crew::worth_waking(tape.len(), helpers),
             )
         }
-        Flow::File(_) => (ring::CHUNK_UNIT, Stores::Cached, usize::MAX),
+        Flow::File(_) => {
+            let most = LONGEST_READ.min(lane.size / ring::SLOTS);
+            let size = (tape.len() / 64).next_multiple_of(ring::CHUNK_UNIT);
+            (
+                size.clamp(ring::CHUNK_UNIT, most),
+                Stores::Cached,
+                usize::MAX,
+            )
+        }
     };
     let window = match stores {
         Stores::Shared => lane.size.min(SHARED_WINDOW),
@@ -125,7 +135,7 @@ unsafe fn take_turn(
             Flow::File(file) => unsafe { read(file, tape, bytes, slot) },
             Flow::Memory(direction) => {
                 // SAFETY: as above.
-                unsafe { shuttle(tape, bytes, slot, direction) };
+                unsafe { shuttle(tape, bytes, slot, direction, stores) };
                 Ok(())
             }
         };

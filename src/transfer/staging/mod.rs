@@ -46,15 +46,35 @@ const SHARED_HELPERS: usize = 9;
 /// Shared stores gain nothing on a copy that ends before the link is at full speed.
 const SHARED_SIZE: usize = 2 << 20;
 
-/// How the CPU writes `size` bytes in `direction`, and how many helpers are of use for that.
-fn method(direction: Direction, size: usize) -> (Stores, usize) {
-    let may_share = size >= SHARED_SIZE && memcopy::can_store_shared();
-    match direction {
-        Direction::Up if may_share && crew::size() >= SHARED_HELPERS => {
-            (Stores::Shared, usize::MAX)
+/// How the CPU does its part of a copy.
+#[derive(Clone, Copy)]
+struct Method {
+    stores: Stores,
+    /// How many helpers are of use.
+    helpers: usize,
+}
+
+impl Method {
+    /// The most bytes for the CPU's time.
+    const STREAMING: Self = Self {
+        stores: Stores::Streaming,
+        helpers: STREAMING_HELPERS,
+    };
+
+    /// The quickest for a copy of `size` bytes that has the link and the helpers to itself.
+    fn quickest(direction: Direction, size: usize) -> Self {
+        let may_share = size >= SHARED_SIZE && memcopy::can_store_shared();
+        match direction {
+            Direction::Up if may_share && crew::size() >= SHARED_HELPERS => Self {
+                stores: Stores::Shared,
+                helpers: usize::MAX,
+            },
+            Direction::Down if size < STAGING_THRESHOLD => Self {
+                stores: Stores::Cached,
+                helpers: 0,
+            },
+            _ => Self::STREAMING,
         }
-        Direction::Down if size < STAGING_THRESHOLD => (Stores::Cached, 0),
-        _ => (Stores::Streaming, STREAMING_HELPERS),
     }
 }
 
@@ -67,8 +87,13 @@ fn piece_size(total: usize) -> usize {
 ///
 /// # Safety
 /// Both are valid, and no other thread or DMA conflicts with this one there.
-unsafe fn shuttle(tape: &Tape, range: Range<usize>, slot: u64, direction: Direction) {
-    let (stores, _) = method(direction, tape.len());
+unsafe fn shuttle(
+    tape: &Tape,
+    range: Range<usize>,
+    slot: u64,
+    direction: Direction,
+    stores: Stores,
+) {
     tape.for_each_run(range, |offset, run| {
         let staged = slot + offset as u64;
         let run = match direction {
@@ -104,14 +129,14 @@ unsafe fn read(file: &File, tape: &Tape, range: Range<usize>, slot: u64) -> io::
 }
 
 /// Calls `work` on every piece of `range`, on several threads if that pays.
-fn for_each_piece(range: Range<usize>, direction: Direction, work: impl Fn(Range<usize>) + Sync) {
+fn for_each_piece(range: Range<usize>, helpers: usize, work: impl Fn(Range<usize>) + Sync) {
     if range.len() < STAGING_THRESHOLD {
         return work(range);
     }
     let size = piece_size(range.len());
     crew::for_each(
         range.len().div_ceil(size),
-        crew::worth_waking(range.len(), method(direction, range.len()).1),
+        crew::worth_waking(range.len(), helpers),
         &|index| {
             let start = range.start + index * size;
             work(start..range.end.min(start + size));
@@ -128,7 +153,7 @@ pub(super) unsafe fn copy_on_host(tape: &Tape) {
     } else {
         Stores::Streaming
     };
-    for_each_piece(0..tape.len(), Direction::Down, |piece| {
+    for_each_piece(0..tape.len(), STREAMING_HELPERS, |piece| {
         // SAFETY: by the caller's promise, and the pieces are disjoint.
         tape.for_each_run(piece, |_, run| unsafe { memcopy::copy(run, stores) });
         memcopy::publish();

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::ring::{self, Lane, SLOTS};
-use super::{copy_on_host, crew, for_each_piece, shuttle};
+use super::{Method, copy_on_host, crew, for_each_piece, shuttle};
 use crate::order::{Epilogue, Gpu, Stream};
 use crate::transfer::dma::{self, Held};
 use crate::transfer::path::STAGING_THRESHOLD;
@@ -21,6 +21,8 @@ use crate::{Result, driver};
 
 /// A callback costs the stream some 60 µs, which a smaller chunk does not earn back.
 const SMALLEST_CHUNK: usize = 2 << 20;
+/// The largest chunk of a copy that is queued behind another.
+const SERIES_CHUNK: usize = 8 << 20;
 /// A copy up to this size has pinned memory of its own rather than a lane.
 const OWN_SLOT: usize = 1 << 20;
 /// With this many copies queued on a lane, the next call waits for the oldest.
@@ -49,9 +51,10 @@ pub(in crate::transfer) unsafe fn queue(
     host: &mut HostEnd,
 ) -> Result<bool> {
     let (stream, len) = (queue.line(), tape.len());
-    let copy = Chunks {
+    let mut copy = Chunks {
         tape: Arc::new(tape),
         direction,
+        method: Method::quickest(direction, len),
     };
     if len >= STAGING_THRESHOLD {
         crew::size();
@@ -73,6 +76,8 @@ pub(in crate::transfer) unsafe fn queue(
     }
     if let Some(last) = lane.backlog.back() {
         stream.wait_for(last)?;
+        // In a pipeline, it is the CPU that runs short.
+        copy.method = Method::STREAMING;
     }
     // SAFETY: by the caller's promise, and the stream is behind the lane's earlier copies.
     let queued = unsafe { copy.queue_through(lane, queue, held) }.and_then(|()| stream.fence());
@@ -96,6 +101,7 @@ pub(in crate::transfer) unsafe fn queue_on_host(stream: &Stream, tape: Tape) -> 
 struct Chunks {
     tape: Arc<Tape>,
     direction: Direction,
+    method: Method,
 }
 
 impl Chunks {
@@ -128,12 +134,12 @@ impl Chunks {
     /// # Safety
     /// When it is called, the tape's memory and the slot are valid, and this chunk's alone.
     unsafe fn on_cpu(&self, chunk: Range<usize>, slot: u64) -> impl FnOnce() + Send + use<> {
-        let (tape, direction) = (self.tape.clone(), self.direction);
+        let (tape, direction, method) = (self.tape.clone(), self.direction, self.method);
         move || {
-            for_each_piece(chunk.clone(), direction, |piece| {
+            for_each_piece(chunk.clone(), method.helpers, |piece| {
                 let place = slot + (piece.start - chunk.start) as u64;
                 // SAFETY: by the caller's promise, and the pieces are disjoint.
-                unsafe { shuttle(&tape, piece, place, direction) };
+                unsafe { shuttle(&tape, piece, place, direction, method.stores) };
             });
         }
     }
@@ -148,10 +154,14 @@ impl Chunks {
         let slot_size = lane.size / SLOTS;
         // Behind another copy, this one has no start to speed up, and few chunks cost least.
         let is_in_series = !lane.backlog.is_empty();
-        let chunk_size = (if is_in_series { len } else { len / 16 })
-            .max(SMALLEST_CHUNK)
-            .next_multiple_of(4096)
-            .min(slot_size);
+        let chunk_size = (if is_in_series {
+            SERIES_CHUNK.min(len / 2)
+        } else {
+            len / 16
+        })
+        .max(SMALLEST_CHUNK)
+        .next_multiple_of(4096)
+        .min(slot_size);
         // Each chunk takes the next part of its slot, for the reason that the cursor is there.
         let mut place = |index: usize| {
             let slot = index % SLOTS;
