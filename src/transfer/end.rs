@@ -43,7 +43,11 @@ pub trait Tracked: Source {}
 
 /// A host buffer that stays in place when it is moved, so that a [`Transfer`](super::Transfer) can
 /// own it: a `Vec`, a boxed or shared slice, a file mapping, or a pinned or managed box.
-pub trait Owned: Source + Send + 'static {}
+pub trait Owned: Source + Send + 'static {
+    /// Whether dropping it waits for running kernels.
+    #[doc(hidden)]
+    const DROP_WAITS: bool = false;
+}
 
 /// One end of a copy or one argument of a kernel, with its type erased.
 pub struct End<'a> {
@@ -294,8 +298,14 @@ impl<T: Pod + Send + Sync> Owned for Arc<Vec<T>> {}
 impl<T: Pod + Sync> Owned for &'static [T] {}
 impl<T: Pod + Send, A: Allocator + Send + 'static> Owned for allocator_api2::vec::Vec<T, A> {}
 impl<T: ?Sized + Contents + Send + 'static, M: HostMemory> Owned for HostBox<T, M> {}
-impl<T: Pod> Owned for PinnedHostSlice<T> {}
-impl<T: Pod + Send + Sync, B: DerefMut<Target = [T]> + Send> Owned for PinnedInPlace<B> {}
-impl<T: Pod + Send + Sync, B: Deref<Target = [T]> + Send> Owned for PinnedInPlace<B, false> {}
+impl<T: Pod> Owned for PinnedHostSlice<T> {
+    const DROP_WAITS: bool = true;
+}
+impl<T: Pod + Send + Sync, B: DerefMut<Target = [T]> + Send> Owned for PinnedInPlace<B> {
+    const DROP_WAITS: bool = true;
+}
+impl<T: Pod + Send + Sync, B: Deref<Target = [T]> + Send> Owned for PinnedInPlace<B, false> {
+    const DROP_WAITS: bool = true;
+}
 impl Owned for memmap2::Mmap {}
 impl Owned for memmap2::MmapMut {}

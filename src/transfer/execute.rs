@@ -54,7 +54,11 @@ impl Call<'_> {
             Keeper::Box(uses, None) => !uses.may_conflict(end.access),
             _ => matches!(end.keeper, Keeper::Nobody),
         };
-        if shape.size() < STAGING_THRESHOLD && is_free_on_host(src) && is_free_on_host(dst) {
+        if shape.size() < STAGING_THRESHOLD
+            && is_free_on_host(src)
+            && is_free_on_host(dst)
+            && self.stream().is_idle()?
+        {
             // SAFETY: by the caller's promise. Queueing this would take longer than doing it.
             return unsafe { self.copy(src, dst, shape) }.map(|()| Fence::passed());
         }

@@ -45,7 +45,8 @@ fn every_form_returns_while_the_stream_is_busy() {
             assert_same(&down.wait().unwrap(), &bytes);
             assert_same(&on_host.wait().unwrap(), &bytes);
         }
-        assert!(queue.is_idle().unwrap());
+        // The frees of the device ends come after the last copy.
+        eventually("the queue is idle", || queue.is_idle().unwrap());
     });
 }
 
@@ -208,5 +209,24 @@ fn a_huge_download_needs_no_spare_device_memory() {
             .download_async(&on_gpu, vec![0; on_gpu.len()])
             .unwrap();
         assert_all(&transfer.wait().unwrap(), 1);
+    });
+}
+
+#[test]
+fn dropping_a_handle_does_not_wait_for_its_buffer_to_be_unpinned() {
+    alone(|queue| {
+        let busy = queue.sibling().unwrap();
+        let mut on_gpu = Device::<[u8]>::zeroed(&queue, MIB).unwrap();
+        let pinned = cuheap::PinnedInPlace::new(vec![7u8; MIB]).unwrap();
+        let upload = queue.upload_async(pinned, &mut on_gpu).unwrap();
+        queue.synchronize().unwrap();
+        assert!(upload.is_done());
+        stall(&queue, BRIEF);
+        let download = queue.download_async(&on_gpu, Pinned::zeroed(MIB)).unwrap();
+        stall(&busy, LONG);
+        let stalled = busy.stream().record_event(None).unwrap();
+        drop(upload);
+        assert!(!stalled.is_complete());
+        assert_all(&pollster::block_on(download).unwrap(), 7);
     });
 }

@@ -6,7 +6,8 @@ use std::task::{Context, Poll, Waker};
 use std::{error, fmt};
 
 use crate::order::{Fence, Work, lock, watcher};
-use crate::{Error, Result};
+use crate::transfer::end::Owned;
+use crate::{Error, Result, driver};
 
 /// A copy that is under way, and the host buffer `B` that it holds until it has ended.
 ///
@@ -22,11 +23,29 @@ pub struct Transfer<B> {
     waker: Option<Arc<Mutex<Waker>>>,
 }
 
-impl<B: Send + 'static> Transfer<B> {
-    pub(crate) fn owning(buffer: B, fence: Fence) -> Self {
+impl<B: Owned> Transfer<B> {
+    pub(super) fn owning(buffer: B, fence: Fence) -> Self {
         Self::new(buffer, fence, |buffer, fence| {
-            watcher::release_after(vec![Work::Fenced(fence.clone())], buffer);
+            let work = vec![Work::Fenced(fence.clone())];
+            if B::DROP_WAITS {
+                watcher::release_after(work, DroppedElsewhere(Some(buffer)));
+            } else if !fence.has_passed() {
+                watcher::release_after(work, buffer);
+            }
         })
+    }
+}
+
+/// Keeps a drop that waits off the threads that must not.
+struct DroppedElsewhere<B: Send + 'static>(Option<B>);
+
+impl<B: Send + 'static> Drop for DroppedElsewhere<B> {
+    fn drop(&mut self) {
+        let buffer = self.0.take();
+        watcher::errand(move || {
+            let _permit = driver::permit();
+            drop(buffer);
+        });
     }
 }
 
@@ -98,10 +117,7 @@ impl<B> Future for Transfer<B> {
 
 impl<B> Drop for Transfer<B> {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take()
-            && size_of::<B>() > 0
-            && !self.fence.has_passed()
-        {
+        if let Some(buffer) = self.buffer.take() {
             (self.abandon)(buffer, &self.fence);
         }
     }

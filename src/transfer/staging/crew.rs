@@ -1,19 +1,18 @@
 //! The helper threads. They only copy, and never call the driver.
 //!
 //! An owner posts numbered pieces of work on a bench, and opens them as they become possible. Anyone
-//! takes the next open piece by one compare-and-swap, the owner too, so that no work depends on a
-//! helper being there. A bench's numbers only grow, so a stale view of it can never win a piece.
+//! takes the next open piece, the owner too, so that no work depends on a helper being there.
 
 use std::hint;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crossbeam::atomic::AtomicCell;
-use crossbeam::utils::CachePadded;
 
+use super::tally::Tally;
 use crate::{config, driver};
 
 /// More threads than this add nothing to what the link carries.
@@ -21,7 +20,9 @@ const MOST_HELPERS: usize = 12;
 /// Long enough to span the gaps within a copy, and between those of a loop.
 const SPIN: Duration = Duration::from_micros(300);
 
+/// A job of this size outlasts the waking of the helpers.
 const WORTH_WAKING: usize = 2 << 20;
+/// A job that begins this soon after another is taken for one of a series.
 const SERIES_GAP: Duration = Duration::from_millis(1);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
@@ -32,12 +33,8 @@ struct Job<'a> {
     first: usize,
 }
 
-/// Between jobs, `finished == next == open`.
-#[derive(Default)]
 struct Bench {
-    next: CachePadded<AtomicUsize>,
-    open: CachePadded<AtomicUsize>,
-    finished: CachePadded<AtomicUsize>,
+    tally: Tally,
     /// Valid while any piece that has been taken is unfinished.
     job: AtomicPtr<Job<'static>>,
     occupied: AtomicBool,
@@ -58,37 +55,25 @@ struct Helper {
 impl Bench {
     const fn new() -> Self {
         Self {
-            next: CachePadded::new(AtomicUsize::new(0)),
-            open: CachePadded::new(AtomicUsize::new(0)),
-            finished: CachePadded::new(AtomicUsize::new(0)),
+            tally: Tally::new(
+                AtomicUsize::new(0),
+                AtomicUsize::new(0),
+                AtomicUsize::new(0),
+            ),
             job: AtomicPtr::new(std::ptr::null_mut()),
             occupied: AtomicBool::new(false),
             wanted: AtomicUsize::new(0),
         }
     }
 
-    fn backlog(&self) -> usize {
-        (self.open.load(Relaxed)).saturating_sub(self.next.load(Relaxed))
-    }
-
     /// Does one piece, if one is open.
     fn work(&self) -> bool {
-        let open = self.open.load(Acquire);
-        let take = |next| (next < open).then_some(next + 1);
-        let Ok(piece) = self.next.fetch_update(AcqRel, Acquire, take) else {
+        let Some(claim) = self.tally.take() else {
             return false;
         };
-        /// Counts the piece even if it panics, or its owner would wait for ever.
-        struct Finish<'a>(&'a AtomicUsize);
-        impl Drop for Finish<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_add(1, Release);
-            }
-        }
-        let _finish = Finish(&self.finished);
         // SAFETY: the job was posted before the piece was opened, and outlives the piece.
         let job = unsafe { &*self.job.load(Relaxed) };
-        (job.work)(piece - job.first);
+        (job.work)(claim.piece - job.first);
         true
     }
 }
@@ -103,7 +88,7 @@ pub(super) struct Posted<'a> {
 impl Posted<'_> {
     /// Lets the first `count` pieces be done.
     pub(super) fn open(&self, count: usize) {
-        self.bench.open.fetch_max(self.first + count, Release);
+        self.bench.tally.open_up_to(self.first + count);
         // Each call costs microseconds, so the owner lets one helper get up before it calls another.
         if !RISING.load(Relaxed) {
             wake(self.bench);
@@ -118,13 +103,8 @@ impl Posted<'_> {
 
 impl Drop for Posted<'_> {
     fn drop(&mut self) {
-        let open = self.bench.open.load(Relaxed);
-        let taken = self.bench.next.swap(open, AcqRel);
         let mut pause = Pause::default();
-        while self.bench.finished.load(Acquire) != taken {
-            pause.briefly();
-        }
-        self.bench.finished.store(open, Relaxed);
+        self.bench.tally.close(|| pause.briefly());
         self.bench.occupied.store(false, Release);
     }
 }
@@ -157,7 +137,7 @@ pub(super) fn post<R>(work: Work, wanted: usize, body: impl FnOnce(&Posted) -> R
         .iter()
         .find(|bench| !bench.occupied.swap(true, Acquire));
     let bench = free.unwrap_or(&unshared);
-    let first = bench.open.load(Relaxed);
+    let first = bench.tally.end();
     let job = Job { work, first };
     bench.job.store((&raw const job).cast_mut().cast(), Relaxed);
     bench.wanted.store(wanted, Relaxed);
@@ -196,7 +176,9 @@ pub(super) fn size() -> usize {
 fn wake(bench: &Bench) {
     let mut wanted = HELPERS.wait().iter().take(bench.wanted.load(Relaxed));
     let rouse = |helper: &&Helper| {
-        helper.asleep.load(Relaxed) && bench.backlog() > 1 && helper.asleep.swap(false, Relaxed)
+        helper.asleep.load(Relaxed)
+            && bench.tally.backlog() > 1
+            && helper.asleep.swap(false, Relaxed)
     };
     if let Some(helper) = wanted.find(rouse) {
         RISING.store(true, Relaxed);
@@ -228,7 +210,7 @@ fn help(rank: usize) {
         thread::park();
         asleep.store(false, Relaxed);
         RISING.store(false, Relaxed);
-        if let Some(bench) = benches().max_by_key(|bench| bench.backlog()) {
+        if let Some(bench) = benches().max_by_key(|bench| bench.tally.backlog()) {
             wake(bench);
             wake(bench);
         }

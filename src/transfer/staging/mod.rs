@@ -6,6 +6,7 @@ mod crew;
 mod memcopy;
 mod ring;
 mod streamed;
+mod tally;
 
 pub(super) use blocking::run;
 pub(super) use ring::SLOTS;

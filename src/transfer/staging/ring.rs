@@ -67,7 +67,7 @@ impl Lane {
     }
 
     /// Forgets the copies that have ended, and tells whether all have.
-    fn is_free(&mut self) -> bool {
+    pub(super) fn is_free(&mut self) -> bool {
         if self
             .backlog
             .back()

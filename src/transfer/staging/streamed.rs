@@ -70,7 +70,7 @@ pub(in crate::transfer) unsafe fn queue(
         return Ok(false);
     };
     let lane = taken.lane();
-    if lane.backlog.len() >= MOST_BACKLOG {
+    if !lane.is_free() && lane.backlog.len() >= MOST_BACKLOG {
         lane.backlog[0].wait()?;
         lane.backlog.pop_front();
     }
