@@ -1,7 +1,7 @@
 //! What can be a kernel's pointer argument.
 
 use std::alloc::Layout;
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 
 use bytemuck::Pod;
 use cudarc::driver::CudaStream;
@@ -34,23 +34,24 @@ pub trait Linked {
     fn contents_mut(&mut self) -> End<'_>;
 }
 
-/// What to do with host data that has no mirror.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What to do with host data that has no mirror. Of two wishes, the later variant wins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Mode {
     Copy,
-    RequirePresent,
     InPlace,
+    RequirePresent,
     /// It must be managed memory, and a mirror would be of no use.
     Linked,
 }
 
 /// Room for a reference to any type.
 type Erased = MaybeUninit<[usize; 2]>;
+type ToEnd<'a> = unsafe fn(&Erased, &'a CudaStream) -> End<'a>;
 
 /// A borrow that becomes an `End` only when the launch runs, since that may queue waits.
 pub struct Argument<'a> {
     borrow: Erased,
-    to_end: unsafe fn(&Erased, &'a CudaStream) -> End<'a>,
+    to_end: ToEnd<'a>,
     pub(super) element: Layout,
     pub(super) mode: Mode,
     /// Whether the kernel needs the data's values, as it does unless it overwrites them all.
@@ -89,12 +90,19 @@ impl<'a> Argument<'a> {
         Self::new(Contents(data), Layout::new::<u8>(), Mode::Linked)
     }
 
-    /// # Safety
-    /// No earlier `End` of this argument is still in use.
+    /// Hides the borrow from the compiler. Only [`as_end`](Argument::as_end) uses it.
     #[inline]
-    pub(super) unsafe fn as_end(&self, stream: &'a CudaStream) -> End<'a> {
-        // SAFETY: `new` made the two fields as a pair.
-        unsafe { (self.to_end)(&self.borrow, stream) }
+    pub(super) fn without_lifetime(self) -> Argument<'static> {
+        // SAFETY: the types differ only in the lifetime of a function that is unsafe to call.
+        unsafe { mem::transmute::<Self, Argument<'static>>(self) }
+    }
+
+    /// # Safety
+    /// The data stays borrowed for `'s`, and no earlier `End` of this argument is still in use.
+    #[inline]
+    pub(super) unsafe fn as_end<'s>(&self, stream: &'s CudaStream) -> End<'s> {
+        // SAFETY: `new` made the two fields as a pair, and the function keeps neither borrow.
+        unsafe { mem::transmute::<ToEnd<'a>, ToEnd<'s>>(self.to_end)(&self.borrow, stream) }
     }
 }
 

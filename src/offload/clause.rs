@@ -44,7 +44,7 @@ impl<S: Slice> Clause<S> {
         }
     }
 
-    /// Fills a new mirror with zeros, if the clause does not upload.
+    /// Fills a new mirror with zeros, wherever no clause uploads to it.
     pub fn zeroed(mut self) -> Self {
         self.request.zeroes = true;
         self

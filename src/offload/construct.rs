@@ -8,13 +8,13 @@ use smallvec::SmallVec;
 
 use super::host_range::{Face, HostRange};
 use super::lend::Clauses;
-use super::mapping::Mapping;
+use super::mapping::{Claim, Mapping};
 use super::table::{Counter, Found, Table};
 use super::{Site, fault};
 use crate::order::Fence;
 use crate::profile::Cause;
 use crate::transfer::{Call, Timing};
-use crate::{Queue, Result, driver, heap};
+use crate::{Queue, Result, heap};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum IfAbsent {
@@ -80,9 +80,9 @@ impl Holds {
 impl Drop for Holds {
     #[inline]
     fn drop(&mut self) {
-        // In a forked child, the lock may belong to a thread that is not there.
-        if !self.mappings.is_empty() && driver::usable() {
-            let mut entries = self.table.lock();
+        if !self.mappings.is_empty()
+            && let Ok(mut entries) = self.table.lock()
+        {
             for mapping in self.mappings.iter().flatten() {
                 entries.release(mapping, self.counter, 1);
             }
@@ -115,7 +115,7 @@ impl<'a> Construct<'a> {
         }
     }
 
-    fn call(&self) -> Result<Call<'a>> {
+    pub(super) fn call(&self) -> Result<Call<'a>> {
         Ok(Call::begin(self.queue)?.on_behalf_of(self.site, Cause::Mapping))
     }
 
@@ -141,25 +141,21 @@ impl<'a> Construct<'a> {
                 !request.zeroes,
             )
         });
-        let mut made = SmallVec::<[HostRange; 4]>::new();
+        // The mappings that this call has made without an upload, which later clauses may fill.
+        let mut blank = SmallVec::<[HostRange; 4]>::new();
         for index in order {
             let (request, held) = (&requests[index], &mut holds.mappings[index]);
             // SAFETY: by the caller's promise.
             if request.host.size > 0 && unsafe { self.hold_or_map(request, counter, held) }? {
-                made.push(request.host);
-            } else if let Some(mapping) = held.as_ref().filter(|_| request.uploads) {
-                let is_new = made.iter().any(|made| made.contains(&request.host));
-                let is_unwritten = || {
-                    mapping
-                        .lock(&request.host)
-                        .first_gap(&request.host)
-                        .is_some()
-                };
-                if request.always || is_new && is_unwritten() {
-                    let (call, face) = (self.call()?, Face::whole(request.host));
-                    // SAFETY: by the caller's promise.
-                    self.copy = Some(unsafe { mapping.claim(face).upload(&call, self.timing) }?);
-                }
+                blank.extend((!request.uploads).then_some(request.host));
+            } else if let Some(mapping) = held
+                && (request.uploads || request.zeroes)
+                && (request.uploads && request.always
+                    || blank.iter().any(|blank| blank.contains(&request.host)))
+            {
+                let call = self.call()?;
+                // SAFETY: by the caller's promise.
+                unsafe { self.fill(&call, request, mapping.claim(Face::whole(request.host))) }?;
             }
         }
         Ok(holds)
@@ -176,7 +172,7 @@ impl<'a> Construct<'a> {
         held: &mut Option<Arc<Mapping>>,
     ) -> Result<bool> {
         let host = &request.host;
-        let mut entries = self.table.lock();
+        let mut entries = self.table.lock()?;
         let found = entries.find(self.site, host)?;
         if let Found::Present(mapping) = found {
             self.watch(&mapping, counter, host)?;
@@ -201,7 +197,7 @@ impl<'a> Construct<'a> {
         self.watch(&new, counter, host)?;
         // Claimed before other threads can find it, so that they wait for its contents.
         let claim = new.claim(Face::whole(*host));
-        let mut entries = self.table.lock();
+        let mut entries = self.table.lock()?;
         if let Found::Present(winner) = entries.find(self.site, host)? {
             self.watch(&winner, counter, host)?;
             entries.hold(held.insert(winner), counter);
@@ -210,13 +206,22 @@ impl<'a> Construct<'a> {
         entries.insert(new.clone());
         entries.hold(held.insert(new.clone()), counter);
         drop(entries);
+        // SAFETY: by the caller's promise.
+        unsafe { self.fill(&call, request, claim) }.map(|()| true)
+    }
+
+    /// Gives the mirror of `request` the contents that it asks for, if any.
+    ///
+    /// # Safety
+    /// As for [`enter`](Self::enter).
+    unsafe fn fill(&mut self, call: &Call, request: &Request, claim: Claim) -> Result<()> {
         if request.uploads {
             // SAFETY: by the caller's promise.
-            self.copy = Some(unsafe { claim.upload(&call, self.timing) }?);
+            self.copy = Some(unsafe { claim.upload(call, self.timing) }?);
         } else if request.zeroes {
-            claim.fill_with_zeros(&call)?;
+            claim.fill_with_zeros(call)?;
         }
-        Ok(true)
+        Ok(())
     }
 
     /// A dynamic count outlives its borrow, so the allocator has to tell of the block's end.
@@ -234,7 +239,7 @@ impl<'a> Construct<'a> {
     /// As for [`leave`](Self::leave).
     pub(super) unsafe fn exit(&mut self, requests: &[Request]) -> Result<()> {
         let mut mappings = SmallVec::<[_; 4]>::new();
-        let mut entries = self.table.lock();
+        let mut entries = self.table.lock()?;
         for Request {
             host, downloads, ..
         } in requests
@@ -293,7 +298,7 @@ impl<'a> Construct<'a> {
         let mut outcome = Ok(());
         // Other threads change the counts during a download, so each round looks at them anew.
         loop {
-            let mut entries = self.table.lock();
+            let mut entries = self.table.lock()?;
             let due = waiting.iter().position(|&(request, mapping)| {
                 request.always || entries.would_end(mapping, counter, holds_on(mapping))
             });

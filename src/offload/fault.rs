@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use cudarc::driver::{DriverError, LaunchConfig};
+
 use super::Site;
 use super::host_range::HostRange;
 use super::mapping::Mapping;
@@ -51,15 +53,11 @@ pub(super) fn partly_present(site: Site, host: &HostRange, mapping: &Mapping) ->
 
 #[cold]
 pub(super) fn never_written(site: Site, gap: Range<u64>, mapping: &Mapping) -> Error {
-    let gap = HostRange {
-        start: gap.start,
-        size: (gap.end - gap.start) as usize,
-        ..mapping.host
-    };
+    let gap = mapping.host.part(gap);
     let message = format_args!(
         "{site}: the mirror of {gap} is read, but nothing has written it since {mapping} was made \
-         without an upload; map it with `copy` or `copy_in`, call `update_device`, or first pass \
-         it to a kernel with `write`"
+         without an upload; map it with `copy` or `copy_in`, call `update_device`, or first fill \
+         it through a kernel's `write` or `mirrors(create(&mut data), ..)`"
     );
     Error::new(ErrorKind::NeverWritten, message)
 }
@@ -106,4 +104,24 @@ pub(super) fn misaligned(site: Site, host: &HostRange, align: usize, mapping: &M
          lacks; start the mapping at an address with that alignment"
     );
     Error::new(ErrorKind::InvalidArgument, message)
+}
+
+#[cold]
+pub(super) fn misplaced_modifier(site: Site) -> Error {
+    let message = format_args!(
+        "{site}: `present` and `in_place` apply to the one pointer argument before them; put each \
+         right after a `read`, `write` or `read_write`"
+    );
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+#[cold]
+pub(super) fn refused_launch(site: Site, config: LaunchConfig, error: DriverError) -> Error {
+    let (error, grid, block) = (Error::from(error), config.grid_dim, config.block_dim);
+    let message = format_args!(
+        "{site}: cannot launch {grid:?} blocks of {block:?} threads with {} bytes of shared \
+         memory: {error}",
+        config.shared_mem_bytes
+    );
+    Error::new(error.kind(), message)
 }

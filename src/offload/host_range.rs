@@ -28,6 +28,15 @@ impl HostRange {
         self.start..self.start + self.size as u64
     }
 
+    /// Other addresses of the same data.
+    pub(super) fn part(&self, bytes: Range<u64>) -> Self {
+        Self {
+            start: bytes.start,
+            size: (bytes.end - bytes.start) as usize,
+            ..*self
+        }
+    }
+
     pub(super) fn contains(&self, other: &Self) -> bool {
         self.start <= other.start && other.bytes().end <= self.bytes().end
     }

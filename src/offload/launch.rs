@@ -6,9 +6,9 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
 use smallvec::SmallVec;
 
-use super::Site;
 use super::argument::{Argument, Input, Linked, Mode, Output};
 use super::resolve::{Resolved, USUAL, lock_mirrors};
+use super::{Site, fault};
 use crate::profile::Cause;
 use crate::transfer::{Call, observe};
 use crate::{Queue, Result};
@@ -21,9 +21,10 @@ impl Queue {
     ///
     /// # fn run(queue: &cuheap::Queue, saxpy: &cuheap::cudarc::driver::CudaFunction) -> cuheap::Result<()> {
     /// let (x, mut y) = (vec![2.0f32; 1000], vec![1.0f32; 1000]);
-    /// let grid = LaunchConfig::for_num_elems(1000);
+    /// let mut launch = queue.launch(saxpy);
+    /// launch.arg(1000u64).arg(2.0f32).read(&x).read_write(&mut y);
     /// // SAFETY: the kernel takes (u64, f32, *const f32, *mut f32), and stays within 1,000 elements.
-    /// unsafe { queue.launch(saxpy).arg(1000u64).arg(2.0f32).read(&x).read_write(&mut y).run(grid) }?;
+    /// unsafe { launch.run(LaunchConfig::for_num_elems(1000)) }?;
     /// assert_eq!(y[0], 5.0);
     /// # Ok(()) }
     /// ```
@@ -37,6 +38,7 @@ impl Queue {
             values: SmallVec::new(),
             parameters: SmallVec::new(),
             pointers: SmallVec::new(),
+            has_misplaced_modifier: false,
         }
     }
 }
@@ -52,6 +54,17 @@ impl Queue {
 /// | empty | null |
 ///
 /// The kernel comes after the work, on any queue, that writes what it reads or uses what it writes.
+///
+/// The arguments stay borrowed until the last [`run`](Self::run):
+///
+/// ```compile_fail,E0505
+/// # fn run(queue: &cuheap::Queue, kernel: &cuheap::cudarc::driver::CudaFunction, grid: cuheap::cudarc::driver::LaunchConfig) {
+/// let (data, mut launch) = (vec![0u32; 4], queue.launch(kernel));
+/// launch.read(&data);
+/// drop(data);
+/// let _ = unsafe { launch.run(grid) };
+/// # }
+/// ```
 #[must_use = "nothing is launched until `run` is called"]
 pub struct Launch<'a> {
     queue: &'a Queue,
@@ -61,8 +74,11 @@ pub struct Launch<'a> {
     values: SmallVec<[u64; 2 * USUAL]>,
     /// For each parameter, its index in `values`.
     parameters: SmallVec<[usize; 2 * USUAL]>,
-    /// Each with the index in `values` that `run` fills in.
-    pointers: SmallVec<[(usize, Argument<'a>); USUAL]>,
+    /// Each with the index in `values` that `run` fills in. They borrow for `'a`, but if the type
+    /// said so, its destructor would keep the data borrowed after the last `run`.
+    pointers: SmallVec<[(usize, Argument<'static>); USUAL]>,
+    /// Whether `present` or `in_place` came where there was no pointer for it.
+    has_misplaced_modifier: bool,
 }
 
 impl<'a> Launch<'a> {
@@ -130,18 +146,19 @@ impl<'a> Launch<'a> {
 
     #[inline]
     fn instead_of_copying(&mut self, mode: Mode) -> &mut Self {
-        if let Some((slot, argument)) = self.pointers.last_mut()
-            && self.parameters.last() == Some(slot)
-            && argument.mode == Mode::Copy
-        {
-            argument.mode = mode;
+        match self.pointers.last_mut() {
+            Some((slot, argument)) if self.parameters.last() == Some(slot) => {
+                argument.mode = argument.mode.max(mode);
+            }
+            _ => self.has_misplaced_modifier = true,
         }
         self
     }
 
     #[inline]
     fn pointer(&mut self, argument: Argument<'a>) -> &mut Self {
-        self.pointers.push((self.values.len(), argument));
+        self.pointers
+            .push((self.values.len(), argument.without_lifetime()));
         self.arg(0u64)
     }
 
@@ -149,28 +166,32 @@ impl<'a> Launch<'a> {
     /// the implicit copies of a slice, and for a kernel that uses a managed or pinned slice where
     /// it is. It does not wait for boxes, device memory or present data.
     ///
+    /// An empty grid over empty data does nothing. With something to write, it is an error.
+    ///
     /// # Safety
     /// The arguments match the kernel's parameters in number, order and size. The kernel stays
     /// within them, and uses each only as it was added. Whatever it reaches through a linked
     /// argument is managed memory, stays valid, and is not changed by the host while it runs.
     pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
+        if self.has_misplaced_modifier {
+            return Err(fault::misplaced_modifier(self.site));
+        }
         let call = Call::begin(self.queue)?.on_behalf_of(self.site, Cause::Implicit);
         let mut arguments = SmallVec::<[Resolved; USUAL]>::new();
         let (mut table, mut is_all_on_gpu) = (None, true);
         let (stream, values) = (self.queue.stream(), self.values.as_mut_slice());
         for (slot, argument) in &self.pointers {
-            // SAFETY: the ends of an earlier run went with it.
-            let resolved = Resolved::new(
-                &call,
-                argument,
-                unsafe { argument.as_end(stream) },
-                &mut table,
-            )?;
+            // SAFETY: `self` keeps the data borrowed, and the ends of an earlier run went with it.
+            let data = unsafe { argument.as_end(stream) };
+            let resolved = Resolved::new(&call, argument, data, &mut table)?;
             is_all_on_gpu &= !resolved.is_unmapped();
             values[*slot] = resolved.kernel_address();
             arguments.push(resolved);
         }
         drop(table);
+        if is_nothing_to_do(config, &arguments) {
+            return Ok(());
+        }
         // SAFETY: by the caller's promise.
         unsafe {
             match is_all_on_gpu {
@@ -234,7 +255,8 @@ impl<'a> Launch<'a> {
         }
         let watch = observe::start(call);
         // SAFETY: by the caller's promise. The memory is kept by the records below or by a wait.
-        unsafe { builder.launch(config) }?;
+        unsafe { builder.launch(config) }
+            .map_err(|error| fault::refused_launch(self.site, config, error))?;
         observe::note_kernel(call, watch);
         if arguments.is_empty() {
             return Ok(());
@@ -247,4 +269,15 @@ impl<'a> Launch<'a> {
         });
         recorded.inspect_err(|_| drop(call.stream().synchronize()))
     }
+}
+
+/// Whether a launch is a loop over no elements. The driver refuses an empty grid, which is right
+/// where there is something to write: that grid was worked out wrongly.
+#[inline]
+fn is_nothing_to_do(config: LaunchConfig, arguments: &[Resolved]) -> bool {
+    let (x, y, z) = config.grid_dim;
+    let is_unchanged = |argument: &Resolved| argument.is_empty() || argument.is_read_only();
+    x.min(y).min(z) == 0
+        && arguments.iter().any(Resolved::is_empty)
+        && arguments.iter().all(is_unchanged)
 }

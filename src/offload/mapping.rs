@@ -282,19 +282,28 @@ impl Claim<'_> {
     /// # Safety
     /// The face is borrowed until the copy has ended.
     pub(super) unsafe fn upload(self, call: &Call, timing: Timing) -> Result<Fence> {
-        let (host, mirror) = (self.face.span.as_end(Access::Read), self.mirror());
+        let host = self.face.span.as_end(Access::Read);
+        let mirror = End::region(self.mapping.region(&self.face.span), Access::Write);
         let shape = self.face.shape(mirror.address, Direction::Up);
         // SAFETY: by the caller's promise.
         unsafe { copy(call, &host, &mirror, shape, timing) }.inspect(|_| self.note_written())
     }
 
+    /// Writes zeros wherever nothing else has written.
     pub(super) fn fill_with_zeros(self, call: &Call) -> Result<()> {
-        call.fill_with_zeros(&self.mirror(), Timing::Queued)
-            .inspect(|()| self.note_written())
+        self.clear_unwritten(call).inspect(|()| self.note_written())
     }
 
-    fn mirror(&self) -> End<'_> {
-        End::region(self.mapping.region(&self.face.span), Access::Write)
+    /// As [`fill_with_zeros`](Self::fill_with_zeros), but the zeros do not count as written.
+    pub(super) fn clear_unwritten(&self, call: &Call) -> Result<()> {
+        let first_gap = |part: &HostRange| lock(&self.mapping.state).first_gap(part);
+        let mut rest = self.face.span;
+        while let Some(gap) = first_gap(&rest) {
+            let mirror = self.mapping.region(&rest.part(gap.clone()));
+            call.fill_with_zeros(&End::region(mirror, Access::Write), Timing::Queued)?;
+            rest = rest.part(gap.end..rest.bytes().end);
+        }
+        Ok(())
     }
 
     fn note_written(&self) {

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 
 use super::construct::{Construct, IfAbsent, Request};
 use super::fault;
+use super::host_range::Face;
 use super::lend::{Clauses, MirrorBytes};
 use super::table::Counter;
 use crate::buffer::{HasRegion, Region};
@@ -41,10 +42,8 @@ impl Queue {
         clauses: C,
         body: impl for<'l> FnOnce(C::Host<'l>) -> Result<R>,
     ) -> Result<R> {
-        let (requests, mut construct) = (
-            Request::all(clauses),
-            Construct::new(self, Timing::Blocking),
-        );
+        let requests = Request::all(clauses);
+        let mut construct = Construct::new(self, Timing::Blocking);
         // SAFETY: the clauses' borrows last for this call. `body` has them between the two halves,
         // whose copies end before they return.
         unsafe {
@@ -58,9 +57,9 @@ impl Queue {
     /// that `body` queues on them is ordered by its data, as launches are.
     ///
     /// A writable view of [`copy_out`](super::clause::copy_out) or
-    /// [`create`](super::clause::create) data counts as wholly written once `body` succeeds. Any
-    /// other mirror must have been written already. Managed memory is its own mirror, and the call
-    /// waits for the work on it.
+    /// [`create`](super::clause::create) data holds zeros where nothing has written it, and counts
+    /// as wholly written once `body` succeeds. Any other mirror must have been written already.
+    /// Managed memory is its own mirror, and the call waits for the work on it.
     ///
     /// ```no_run
     /// use cuheap::clause::{copy_in, copy_out};
@@ -78,10 +77,8 @@ impl Queue {
         clauses: C,
         body: impl for<'l> FnOnce(C::Mirrors<'l>) -> Result<R, E>,
     ) -> Result<R, E> {
-        let (requests, mut construct) = (
-            Request::all(clauses),
-            Construct::new(self, Timing::Blocking),
-        );
+        let requests = Request::all(clauses);
+        let mut construct = Construct::new(self, Timing::Blocking);
         // SAFETY: the clauses' borrows last for this call, and the copies end before it returns.
         let holds = unsafe { construct.enter(&requests, Counter::Structured) }?;
         let (site, shared) = (construct.site, SharedUses::default());
@@ -104,9 +101,16 @@ impl Queue {
                 });
             };
             mapping.require_aligned(site, host, request.align)?;
-            let state = mapping.lock(host);
-            if !request.is_writable || request.uploads || request.if_absent != IfAbsent::Map {
-                mapping.require_written(&state, site, host)?;
+            let written = mapping.require_written(&mapping.lock(host), site, host);
+            let is_output =
+                request.is_writable && !request.uploads && request.if_absent == IfAbsent::Map;
+            match written {
+                // Nothing shows how much of a view its user writes, and the rest must not be garbage.
+                Err(_) if is_output => {
+                    let call = construct.call()?;
+                    mapping.claim(Face::whole(*host)).clear_unwritten(&call)?;
+                }
+                written => written?,
             }
             Ok(mapping.region(host))
         });

@@ -66,17 +66,20 @@ impl<'a> Resolved<'a> {
             Some(holder) if ptr::eq(holder, gpu) => Place::Device,
             Some(holder) => require_own(gpu, holder).map(|()| Place::Device)?,
             None if argument.mode == Mode::Linked => Place::Unmapped(None),
-            None => match table
-                .get_or_insert_with(|| Table::of(call.queue()).lock())
-                .find(site, &host)?
-            {
-                Found::Present(mapping) => {
-                    mapping.require_aligned(site, &host, argument.element.align())?;
-                    Place::Mirror(mapping)
+            None => {
+                let entries = match table {
+                    Some(entries) => entries,
+                    None => table.insert(Table::of(call.queue()).lock()?),
+                };
+                match entries.find(site, &host)? {
+                    Found::Present(mapping) => {
+                        mapping.require_aligned(site, &host, argument.element.align())?;
+                        Place::Mirror(mapping)
+                    }
+                    Found::Stale(old) => Place::Unmapped(Some(old)),
+                    Found::Absent => Place::Unmapped(None),
                 }
-                Found::Stale(old) => Place::Unmapped(Some(old)),
-                Found::Absent => Place::Unmapped(None),
-            },
+            }
         };
         Ok(Self {
             data,
@@ -89,6 +92,14 @@ impl<'a> Resolved<'a> {
     #[inline]
     pub(super) fn is_unmapped(&self) -> bool {
         matches!(self.place, Place::Unmapped(_))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.host.size == 0
+    }
+
+    pub(super) fn is_read_only(&self) -> bool {
+        self.data.access == Access::Read
     }
 
     /// Decides for host data that has no mirror.

@@ -10,7 +10,7 @@ use super::host_range::HostRange;
 use super::mapping::Mapping;
 use super::{Site, fault};
 use crate::order::{PerGpu, lock, watcher};
-use crate::{Queue, Result, heap};
+use crate::{Queue, Result, driver, heap};
 
 const RECENT_BITS: u32 = 8;
 /// Stale mappings are looked for when the mirrors have doubled, and grown by this much more.
@@ -45,9 +45,11 @@ impl Table {
         table.expect("making a table cannot fail")
     }
 
-    /// The lock is never held while work is waited for.
-    pub(super) fn lock(&self) -> MutexGuard<'_, Entries> {
-        lock(&self.0)
+    /// The lock is never held while work is waited for. It is refused in a forked child, where the
+    /// mirrors are out of reach and the lock may belong to a thread that is not there.
+    #[inline]
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, Entries>> {
+        driver::start().map(|()| lock(&self.0))
     }
 }
 
@@ -219,7 +221,9 @@ pub struct MappingInfo {
 impl Queue {
     /// The present table of this queue's GPU, in order of host address.
     pub fn mappings(&self) -> Vec<MappingInfo> {
-        let entries = Table::of(self).lock();
+        let Ok(entries) = Table::of(self).lock() else {
+            return Vec::new();
+        };
         let live = entries
             .by_start
             .values()

@@ -14,7 +14,7 @@ impl Queue {
     pub fn is_present<S: ?Sized + Source + AsRef<[S::Elem]>>(&self, data: &S) -> bool {
         let mut host = HostRange::of(data.as_ref());
         host.size = host.size.max(1);
-        let is_mapped = Table::of(self).lock().holds(&host);
+        let is_mapped = (Table::of(self).lock()).is_ok_and(|entries| entries.holds(&host));
         is_mapped || host.is_shared()
     }
 
@@ -71,7 +71,7 @@ impl Queue {
             return Ok(Fence::passed());
         }
         let call = Call::begin(self)?.on_behalf_of(site, Cause::Update);
-        let found = Table::of(self).lock().find(site, host)?;
+        let found = Table::of(self).lock()?.find(site, host)?;
         let mapping = match found {
             Found::Present(mapping) => mapping,
             _ if host.is_shared() => return Ok(Fence::passed()),

@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::fmt::Debug;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -81,6 +82,19 @@ pub fn under(settings: &[Variables], body: impl Fn(&Queue) -> Result<()>) {
             }
         });
     }
+}
+
+/// Runs `body` in a forked child, which then exits as a program does.
+pub fn in_forked_child(body: impl FnOnce()) {
+    // SAFETY: the child never returns to the test harness.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        std::process::exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
+    }
+    let mut status = 0;
+    // SAFETY: `status` is valid for writing.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    assert_eq!(status, 0, "the child failed");
 }
 
 /// A queue whose kernels are loaded, so that no later launch waits for that.

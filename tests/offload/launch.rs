@@ -269,9 +269,56 @@ fn a_refused_launch_changes_nothing() -> Result<()> {
             .write(&mut data)
             .run(too_wide)
     };
-    assert_fails(outcome, ErrorKind::Driver(1), &[]);
+    assert_fails(
+        outcome,
+        ErrorKind::Driver(1),
+        &["launch.rs:", "(4096, 1, 1)"],
+    );
     assert_eq!(data, [7; 4]);
     Ok(())
+}
+
+#[test]
+fn an_empty_grid_is_right_only_for_empty_data() {
+    let queue = queue();
+    let kernel = kernels::load(queue.context(), "add_u32");
+    let add_on_no_threads = |data: &mut [u32]| {
+        let mut launch = queue.launch(&kernel);
+        launch.arg(data.len()).arg(1u32).read_write(data);
+        // SAFETY: these are the kernel's parameters.
+        unsafe { launch.run(LaunchConfig::for_num_elems(0)) }
+    };
+    assert_eq!(add_on_no_threads(&mut []), Ok(()));
+    assert_fails(
+        add_on_no_threads(&mut [1]),
+        ErrorKind::Driver(1),
+        &["(0, 1, 1)"],
+    );
+}
+
+#[test]
+fn present_is_never_ignored() {
+    let (queue, mut data) = (queue(), [7u32; 4]);
+    let kernel = kernels::load(queue.context(), "add_u32");
+    let mut launch = queue.launch(&kernel);
+    launch.arg(4u64).arg(1u32).read_write(&mut data);
+    // SAFETY: these are the kernel's parameters.
+    assert_fails(
+        unsafe { launch.in_place().present().run(GRID) },
+        ErrorKind::NotPresent,
+        &[],
+    );
+
+    let mut launch = queue.launch(&kernel);
+    launch.present().arg(4u64).arg(1u32).read_write(&mut data);
+    // SAFETY: as above.
+    assert_fails(
+        unsafe { launch.run(GRID) },
+        ErrorKind::InvalidArgument,
+        &["right after"],
+    );
+    // Both launches are still in scope, and have given the borrow back.
+    assert_eq!(data, [7; 4]);
 }
 
 #[test]

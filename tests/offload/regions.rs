@@ -130,6 +130,46 @@ fn clauses_on_the_same_data_combine_in_any_order() -> Result<()> {
 }
 
 #[test]
+fn zeros_and_uploads_of_one_call_each_reach_their_part() -> Result<()> {
+    let (queue, data) = (queue(), [1u32, 2, 3, 4]);
+    let clauses = (create(&data).zeroed(), copy_in(&data[2..]));
+    assert_eq!(queue.region(clauses, |_| sum(&queue, &data))?, 7);
+    let clauses = (
+        create(&data),
+        copy_in(&data[..3]),
+        create(&data[2..]).zeroed(),
+    );
+    assert_eq!(queue.region(clauses, |_| sum(&queue, &data))?, 6);
+    Ok(())
+}
+
+#[test]
+fn a_view_that_is_written_in_part_delivers_no_garbage() -> Result<()> {
+    let (queue, mut data) = (queue(), [7u32; 5]);
+    queue.region(copy_out(&mut data), |data| {
+        queue.update_device(&data[2..3])?;
+        queue.mirrors(create(data), |mut view| {
+            queue.copy(&[1], &mut view.view_mut(..1))
+        })
+    })?;
+    assert_eq!(data, [1, 0, 7, 0, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_has_no_mirrors() {
+    under(&[PLAIN], |queue| {
+        let data = Mapped::new(queue, vec![1u32; 4])?;
+        in_forked_child(|| {
+            assert!(!queue.is_present(&data) && queue.mappings().is_empty());
+            assert_fails(queue.enter(copy_in(&data)), ErrorKind::NoDriver, &["fork"]);
+        });
+        assert_eq!(sum(queue, &data)?, 4);
+        Ok(())
+    });
+}
+
+#[test]
 fn absent_and_empty_data() -> Result<()> {
     let (queue, data, other) = (queue(), vec![1u32; 4], vec![1u32; 4]);
     let outcome = queue.region((copy_in(&other), present(&data)), |_| Ok(()));
