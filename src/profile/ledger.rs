@@ -5,11 +5,11 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::panic::Location;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError};
 use std::task::Poll;
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{mem, process, thread};
 
 use super::report::{Activity, Cause, Entry, Repeat, Report};
 use super::trace::{Trace, Track};
@@ -77,6 +77,8 @@ impl Tally {
 }
 
 struct Pending {
+    /// How many samples came before it.
+    serial: u64,
     key: Key,
     bytes: usize,
     track: Track,
@@ -88,8 +90,8 @@ pub(super) struct Ledger {
     tallies: BTreeMap<Key, Tally>,
     /// Samples whose times are not known yet, oldest first.
     pending: VecDeque<Pending>,
-    /// How many samples have left `pending`.
-    timed: u64,
+    /// How many samples there have been.
+    recorded: u64,
     trace: Option<Trace>,
 }
 
@@ -122,24 +124,42 @@ pub(crate) fn record(sample: &Sample, timer: Timer) {
         sources: HashMap::new(),
     });
     tally.add(sample);
-    let (bytes, track) = (sample.bytes, (sample.gpu, sample.stream));
+    let serial = ledger.recorded;
+    ledger.recorded += 1;
     ledger.pending.push_back(Pending {
+        serial,
         key,
-        bytes,
-        track,
+        bytes: sample.bytes,
+        track: (sample.gpu, sample.stream),
         timer,
     });
-    ledger.fetch_times();
+    ledger.fetch_oldest_times();
+    // Looking past a long kernel only when the list is about to grow keeps the cost constant.
+    if ledger.pending.len() == ledger.pending.capacity() {
+        ledger.fetch_all_times();
+    }
+}
+
+/// Reads the ledger once it has the times of the work so far. A forked child's is empty: the
+/// samples and the trace are its parent's, and so may the lock be.
+pub(super) fn read(report: fn(&mut Ledger) -> Report) -> Report {
+    match RECORDER.load(Relaxed) == process::id() {
+        true => report(&mut settled(None)),
+        false => Report::default(),
+    }
 }
 
 /// The ledger, once it has the times of the work recorded so far or `deadline` has passed.
-pub(super) fn settled(deadline: Option<Instant>) -> MutexGuard<'static, Ledger> {
-    let mut recorded = None;
+fn settled(deadline: Option<Instant>) -> MutexGuard<'static, Ledger> {
+    let recorded = ledger().recorded;
     loop {
         let mut ledger = ledger();
-        let recorded = *recorded.get_or_insert(ledger.timed + ledger.pending.len() as u64);
-        ledger.fetch_times();
-        if ledger.timed >= recorded || deadline.is_some_and(|deadline| Instant::now() > deadline) {
+        ledger.fetch_oldest_times();
+        if (ledger.pending.front()).is_none_or(|oldest| oldest.serial >= recorded) {
+            return ledger;
+        }
+        if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            ledger.fetch_all_times();
             return ledger;
         }
         drop(ledger);
@@ -148,19 +168,34 @@ pub(super) fn settled(deadline: Option<Instant>) -> MutexGuard<'static, Ledger> 
 }
 
 impl Ledger {
-    fn fetch_times(&mut self) {
-        while let Some(oldest) = self.pending.front_mut()
-            && let Poll::Ready(span) = (oldest.timer)()
-        {
-            if let (Some(span), Some(tally)) = (span, self.tallies.get_mut(&oldest.key)) {
-                tally.entry.time += span.end - span.start;
-                if let Some(trace) = &mut self.trace {
-                    trace.add(&tally.entry, oldest.bytes, oldest.track, span);
-                }
+    /// Stops at the first work that has not ended.
+    fn fetch_oldest_times(&mut self) {
+        while let Some(mut oldest) = self.pending.pop_front() {
+            if !self.fetch_time(&mut oldest) {
+                return self.pending.push_front(oldest);
             }
-            self.pending.pop_front();
-            self.timed += 1;
         }
+    }
+
+    fn fetch_all_times(&mut self) {
+        let mut pending = mem::take(&mut self.pending);
+        pending.retain_mut(|sample| !self.fetch_time(sample));
+        pending.reserve(pending.len());
+        self.pending = pending;
+    }
+
+    /// Tells whether the work of `sample` has ended, and if so enters its time.
+    fn fetch_time(&mut self, sample: &mut Pending) -> bool {
+        let Poll::Ready(span) = (sample.timer)() else {
+            return false;
+        };
+        if let (Some(span), Some(tally)) = (span, self.tallies.get_mut(&sample.key)) {
+            tally.entry.time += span.end - span.start;
+            if let Some(trace) = &mut self.trace {
+                trace.add(&tally.entry, sample.bytes, sample.track, span);
+            }
+        }
+        true
     }
 
     pub(super) fn report(&self) -> Report {
@@ -181,7 +216,7 @@ impl Ledger {
     }
 }
 
-/// The process that records, until it has finished. A forked child has its parent's samples.
+/// The process that records, or 0 before the first sample.
 static RECORDER: AtomicU32 = AtomicU32::new(0);
 
 fn begin() {
@@ -192,8 +227,9 @@ fn begin() {
 /// Prints the table and ends the trace, as far as the settings ask. It is called at exit, while the
 /// driver is still open. Only the first call acts.
 pub(crate) fn finish() {
-    let is_recorder = RECORDER.swap(0, Relaxed) == process::id();
-    if is_recorder && (settings().profile() || settings().trace().is_some()) {
+    static FINISHED: AtomicBool = AtomicBool::new(false);
+    let is_due = RECORDER.load(Relaxed) == process::id() && !FINISHED.swap(true, Relaxed);
+    if is_due && (settings().profile() || settings().trace().is_some()) {
         let mut ledger = settled(Some(Instant::now() + EXIT_PATIENCE));
         if let Some(trace) = ledger.trace.take() {
             trace.finish();

@@ -58,10 +58,10 @@ pub fn start() {
 
 /// All that has been collected. It waits for the work queued so far, to learn how long it took.
 pub fn report() -> Report {
-    ledger::settled(None).report()
+    ledger::read(|ledger| ledger.report())
 }
 
 /// As [`report`], and begins a new one, for looking at one phase of a program at a time.
 pub fn take() -> Report {
-    ledger::settled(None).take()
+    ledger::read(|ledger| ledger.take())
 }

@@ -5,7 +5,7 @@ use std::{env, fs, process};
 
 use cuheap::profile::{self, Activity, Cause};
 use cuheap::{Device, Mapped, Route};
-use cuheap_support::{isolated, isolated_outcome, kernels, sim};
+use cuheap_support::{isolated_outcome, kernels, sim};
 use serde_json::Value;
 
 use crate::common::*;
@@ -223,12 +223,43 @@ fn a_trace_that_cannot_be_written_is_reported_and_harmless() {
     }
 }
 
+/// The slices in the trace of a process that runs `body`.
+#[track_caller]
+fn traced(body: impl FnOnce()) -> Option<Vec<Value>> {
+    let file =
+        (env::var_os("CUHEAP_TRACE").is_none()).then(|| tempfile::NamedTempFile::new().unwrap());
+    let path = file
+        .as_ref()
+        .map_or("", |file| file.path().to_str().unwrap());
+    let outcome = isolated_outcome(&[("CUHEAP_TRACE", path), SIMULATED[0]], body)?;
+    assert!(outcome.status.success(), "{outcome:?}");
+    let mut events: Vec<Value> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    events.retain(|event| event["ph"] == "X");
+    Some(events)
+}
+
 #[test]
-fn exit_does_not_wait_for_ever_on_a_kernel() {
-    isolated(&[("CUHEAP_PROFILE", "1"), SIMULATED[0]], || {
-        let queue = queue();
-        let kernel = kernels::load(queue.context(), "spin");
+fn a_kernel_that_never_ends_holds_up_neither_exit_nor_other_times() {
+    let slices = traced(|| {
+        let (stuck, other) = (queue(), queue());
+        let mut data = Device::from_slice(&other, &[0u32; 4]).unwrap();
+        let kernel = kernels::load(stuck.context(), "spin");
         // SAFETY: this is the kernel's parameter.
-        unsafe { queue.launch(&kernel).arg(u64::MAX / 4).run(GRID) }.unwrap();
+        unsafe { stuck.launch(&kernel).arg(u64::MAX / 4).run(GRID) }.unwrap();
+        (0..100).for_each(|_| add(&other, &mut data, 4, 1).unwrap());
     });
+    if let Some(slices) = slices {
+        assert_eq!(slices.len(), 101);
+    }
+}
+
+#[test]
+fn a_forked_child_leaves_the_profile_to_its_parent() {
+    let slices = traced(|| {
+        program();
+        in_forked_child(|| assert_eq!(profile::report().entries, []));
+    });
+    if let Some(slices) = slices {
+        assert_eq!(slices.len(), 2);
+    }
 }
