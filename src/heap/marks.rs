@@ -1,7 +1,7 @@
 //! Marks on live blocks: that one is watched, has advice, or took a watched block's place.
 //!
-//! A mark is a word beside the block's span, with three flags and a generation that a free moves on.
-//! Words are never unmapped and generations never go back, so a watch needs no destructor.
+//! A mark is a word beside the block's span, with three flags and a ticket; a free makes it 0.
+//! Words are never unmapped and no ticket is drawn twice, so a watch needs no destructor.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
@@ -13,8 +13,10 @@ use super::class::{CLASSES, Class};
 use super::span::Span;
 use crate::registry::{self, meta::Zeroed};
 
+/// The ticket is the block's own.
 const WATCHED: usize = 1;
 const ADVISED: usize = 2;
+/// The ticket is that of the watched block that `realloc` made into this one. Never with `WATCHED`.
 const MOVED: usize = 4;
 const FLAGS: usize = WATCHED | ADVISED | MOVED;
 
@@ -37,50 +39,66 @@ pub(super) fn note_mixed(class: Class) {
     }
 }
 
+/// Names one watched block, even after it has gone. Its flag bits are 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket(usize);
+
 /// Tells whether a block has been freed since [`watch`] was called.
 #[derive(Clone, Debug)]
 pub(crate) struct Watch {
     word: &'static AtomicUsize,
-    /// The word at that time, with every flag set.
-    generation: usize,
+    pub ticket: Ticket,
 }
 
 impl Watch {
     /// False for good once the block is freed, or is moved or shrunk by `realloc`.
     #[inline]
     pub fn is_live(&self) -> bool {
-        self.word.load(Acquire) | FLAGS == self.generation
+        self.word.load(Acquire) & !ADVISED == self.ticket.0 | WATCHED
     }
 }
 
 /// Watches the live block that holds `addr`; `None` for memory whose freeing we cannot see.
 pub(crate) fn watch(addr: usize) -> Option<Watch> {
-    mark(addr, WATCHED)
+    static TICKETS: AtomicUsize = AtomicUsize::new(0);
+    let word = mark(addr, |word| match word & WATCHED {
+        0 => TICKETS.fetch_add(FLAGS + 1, Relaxed) | word & ADVISED | WATCHED,
+        _ => word,
+    })?;
+    let ticket = Ticket(word.load(Relaxed) & !FLAGS);
+    Some(Watch { word, ticket })
 }
 
 /// Notes that the live block that holds `addr` has advice, if it is one of ours.
 pub(super) fn mark_advised(addr: usize) {
-    mark(addr, ADVISED);
+    mark(addr, |word| word | ADVISED);
 }
 
 /// Notes that `realloc` is moving the live block at `old` to the one at `new`.
 #[inline(never)]
 pub(super) fn note_move(old: usize, new: usize) {
-    if Span::at(old).is_some_and(|span| flags_of(span, old) & (WATCHED | MOVED) != 0) {
-        mark(new, MOVED);
+    descend(Span::at(old).map_or(0, |span| mark_of(span, old)), new);
+}
+
+/// Hands the ticket in the mark `before`, if it has one, to the live block at `addr`.
+fn descend(before: usize, addr: usize) {
+    if before & (WATCHED | MOVED) != 0 {
+        mark(addr, |word| before & !FLAGS | word & ADVISED | MOVED);
     }
 }
 
-/// Whether `realloc` moved a watched block to the live one that holds `addr`. It says so once.
-pub(crate) fn take_moved(addr: usize) -> bool {
-    let Some(span) = live_span(addr).filter(|span| flags_of(span, addr) & MOVED != 0) else {
-        return false;
-    };
-    let before = word_of(span, addr).map_or(0, |word| word.fetch_and(!MOVED, Relaxed));
+/// The watched block that `realloc` moved or shrank into the live one that holds `addr`. It says so
+/// once.
+pub(crate) fn take_moved(addr: usize) -> Option<Ticket> {
+    let span = live_span(addr)?;
+    let take = |word| (word & MOVED != 0).then_some(word & ADVISED);
+    let before = word_of(span, addr)?
+        .fetch_update(Relaxed, Relaxed, take)
+        .ok()?;
     if let Some(class) = span.class.get().filter(|_| before & FLAGS == MOVED) {
         CAUTION[class.index()].fetch_sub(1, Relaxed);
     }
-    before & MOVED != 0
+    Some(Ticket(before & !FLAGS))
 }
 
 fn live_span(addr: usize) -> Option<&'static Span> {
@@ -88,18 +106,20 @@ fn live_span(addr: usize) -> Option<&'static Span> {
     Span::at(addr).filter(|span| span.extent.block_at(addr).is_some())
 }
 
-fn mark(addr: usize, flag: usize) -> Option<Watch> {
+/// `change` must leave a flag set.
+fn mark(addr: usize, change: impl Fn(usize) -> usize) -> Option<&'static AtomicUsize> {
     let span = live_span(addr)?;
     if let Some(class) = span.class.get() {
         provide_table(span, class.shape().blocks.into())?;
     }
     let word = word_of(span, addr)?;
-    let before = word.fetch_or(flag, Relaxed);
+    let before = word
+        .fetch_update(Relaxed, Relaxed, |word| Some(change(word)))
+        .ok()?;
     if let Some(class) = span.class.get().filter(|_| before & FLAGS == 0) {
         CAUTION[class.index()].fetch_add(1, Relaxed);
     }
-    let generation = before | FLAGS;
-    Some(Watch { word, generation })
+    Some(word)
 }
 
 /// A table's first word is the number of those that follow.
@@ -137,23 +157,23 @@ fn word_of(span: &'static Span, addr: usize) -> Option<&'static AtomicUsize> {
 }
 
 #[inline]
-fn flags_of(span: &'static Span, addr: usize) -> usize {
-    word_of(span, addr).map_or(0, |word| word.load(Relaxed) & FLAGS)
+fn mark_of(span: &'static Span, addr: usize) -> usize {
+    word_of(span, addr).map_or(0, |word| word.load(Relaxed))
 }
 
 #[inline]
 pub(super) fn is_marked(span: &'static Span, addr: usize) -> bool {
-    flags_of(span, addr) != 0
+    mark_of(span, addr) != 0
 }
 
 pub(super) fn is_advised(span: &'static Span, addr: usize) -> bool {
-    flags_of(span, addr) & ADVISED != 0
+    mark_of(span, addr) & ADVISED != 0
 }
 
-/// Ends a marked block's generation. Only the block's owner calls it, so nobody is marking it.
+/// Ends a marked block's watches. Only the block's owner calls it, so nobody is marking it.
 fn clear(span: &'static Span, addr: usize) {
     if let Some(word) = word_of(span, addr) {
-        word.store((word.load(Relaxed) | FLAGS) + 1, Release);
+        word.store(0, Release);
     }
     if let Some(class) = span.class.get() {
         CAUTION[class.index()].fetch_sub(1, Relaxed);
@@ -163,11 +183,9 @@ fn clear(span: &'static Span, addr: usize) {
 /// Notes that a marked block has been shrunk where it lies.
 #[cold]
 pub(super) fn on_shrink(span: &'static Span, addr: usize) {
-    let moved = flags_of(span, addr) & MOVED != 0;
+    let before = mark_of(span, addr);
     clear(span, addr);
-    if moved {
-        mark(addr, MOVED);
-    }
+    descend(before, addr);
 }
 
 /// Notes that a marked block is being freed, and says whether it may be reused at once.
@@ -210,12 +228,14 @@ mod tests {
                 assert!(before_shrinking.is_live() && !watches.iter().any(Watch::is_live));
                 let next = heap.realloc(next, bytes(size), size - 1);
                 assert!(!before_shrinking.is_live());
+                assert_eq!(take_moved(next as usize), Some(before_shrinking.ticket));
 
                 let before_growing = watch(next as usize).unwrap();
                 let grown = heap.realloc(next, bytes(size - 1), 3 * size);
                 assert_eq!(before_growing.is_live(), grown == next);
-                assert_eq!(take_moved(grown as usize + size), grown != next);
-                assert!(!take_moved(grown as usize));
+                let origin = (grown != next).then_some(before_growing.ticket);
+                assert_eq!(take_moved(grown as usize + size), origin);
+                assert_eq!(take_moved(grown as usize), None);
                 heap.dealloc(grown, bytes(3 * size));
                 assert!(!before_growing.is_live());
             }

@@ -32,7 +32,7 @@ pub(crate) use allocation::{Allocation, Reclaim, set_reclaimer};
 pub use allocators::{ManagedAlloc, PinnedAlloc};
 pub use control::{configure, stats, trim};
 pub use global::Heap;
-pub(crate) use marks::{Watch, take_moved, watch};
+pub(crate) use marks::{Ticket, Watch, take_moved, watch};
 pub use outlook::Outlook;
 pub use pool::{Pool, PoolStats};
 pub use scope::{managed_scope, pinned_scope, plain_scope};

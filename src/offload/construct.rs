@@ -10,7 +10,7 @@ use super::host_range::{Face, HostRange};
 use super::lend::Clauses;
 use super::mapping::{Claim, Mapping};
 use super::table::{Counter, Found, Table};
-use super::{Site, fault};
+use super::{Site, fault, losses};
 use crate::order::Fence;
 use crate::profile::Cause;
 use crate::transfer::{Call, Timing};
@@ -173,23 +173,22 @@ impl<'a> Construct<'a> {
     ) -> Result<bool> {
         let host = &request.host;
         let mut entries = self.table.lock()?;
-        let found = entries.find(self.site, host)?;
-        if let Found::Present(mapping) = found {
-            self.watch(&mapping, counter, host)?;
-            entries.hold(held.insert(mapping), counter);
+        let stale = match entries.find(self.site, host)? {
+            Found::Present(mapping) => {
+                self.watch(&mapping, counter, host)?;
+                entries.hold(held.insert(mapping), counter);
+                return Ok(false);
+            }
+            Found::Absent(stale) => stale,
+        };
+        drop(entries);
+        losses::check(self.site, host)?;
+        if request.if_absent == IfAbsent::Skip || host.is_shared() {
             return Ok(false);
         }
-        drop(entries);
-        match (request.if_absent, found) {
-            _ if host.is_shared() => return Ok(false),
-            (IfAbsent::Skip, _) => return Ok(false),
-            (IfAbsent::Refuse, Found::Stale(old)) => {
-                return Err(fault::stale(self.site, host, &old));
-            }
-            (IfAbsent::Refuse, _) => {
-                return Err(fault::not_present(self.site, host, self.queue.ordinal()));
-            }
-            (IfAbsent::Map, _) => {}
+        if request.if_absent == IfAbsent::Refuse {
+            let ordinal = self.queue.ordinal();
+            return Err(fault::absent(self.site, host, ordinal, stale.as_deref()));
         }
 
         let call = self.call()?;
@@ -240,22 +239,25 @@ impl<'a> Construct<'a> {
     pub(super) unsafe fn exit(&mut self, requests: &[Request]) -> Result<()> {
         let mut mappings = SmallVec::<[_; 4]>::new();
         let mut entries = self.table.lock()?;
-        for Request {
-            host, downloads, ..
-        } in requests
-        {
+        for Request { host, .. } in requests {
             let found = (host.size > 0).then(|| entries.find(self.site, host));
             mappings.push(match found.transpose()? {
                 Some(Found::Present(mapping)) => {
                     (entries.count(&mapping, Counter::Dynamic) > 0).then_some(mapping)
                 }
-                Some(Found::Stale(old)) if *downloads => {
-                    return Err(fault::stale(self.site, host, &old));
-                }
                 _ => None,
             });
         }
         drop(entries);
+        for (request, mapping) in requests.iter().zip(&mappings) {
+            if mapping.is_none() && request.host.size > 0 {
+                let checked = losses::check(self.site, &request.host);
+                // Leaving without a download gives the results up.
+                if request.downloads {
+                    checked?;
+                }
+            }
+        }
         // SAFETY: by the caller's promise.
         unsafe { self.release(requests, &mappings, Counter::Dynamic) }
     }

@@ -6,6 +6,7 @@ use cudarc::driver::{DriverError, LaunchConfig};
 
 use super::Site;
 use super::host_range::HostRange;
+use super::losses::Loss;
 use super::mapping::Mapping;
 use crate::{Error, ErrorKind, backing, config};
 
@@ -16,7 +17,10 @@ fn is_on_stack(host: &HostRange) -> bool {
 }
 
 #[cold]
-pub(super) fn not_present(site: Site, host: &HostRange, ordinal: usize) -> Error {
+pub(super) fn absent(site: Site, host: &HostRange, ordinal: usize, old: Option<&Mapping>) -> Error {
+    if let Some(old) = old {
+        return stale(site, host, old);
+    }
     let cure = if is_on_stack(host) {
         "it is on the stack, which is never managed memory: map it with `Queue::region`, or move \
          it to a `Vec`"
@@ -62,8 +66,7 @@ pub(super) fn never_written(site: Site, gap: Range<u64>, mapping: &Mapping) -> E
     Error::new(ErrorKind::NeverWritten, message)
 }
 
-#[cold]
-pub(super) fn stale(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
+fn stale(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
     let message = format_args!(
         "{site}: {host} overlaps {mapping}, whose host block has since been freed or moved, so \
          its mirror is now discarded; call `exit` before the data is dropped or grown, or keep it \
@@ -73,11 +76,12 @@ pub(super) fn stale(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
 }
 
 #[cold]
-pub(super) fn moved(site: Site, host: &HostRange, mapping: &str) -> Error {
+pub(super) fn moved(site: Site, host: &HostRange, loss: &Loss) -> Error {
     let message = format_args!(
-        "{site}: {host} has moved since it was entered, and {mapping} was freed or moved with \
-         results that never reached the host; call `exit` before the data is dropped or grown, or \
-         keep it in a `Mapped`"
+        "{site}: {host} has moved or shrunk since it was entered, and the mapping of {} from {} \
+         held results that never reached the host; call `exit` before the data is resized, or keep \
+         it in a `Mapped`",
+        loss.host, loss.site
     );
     Error::new(ErrorKind::StaleMapping, message)
 }

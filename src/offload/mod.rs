@@ -11,6 +11,7 @@ mod fault;
 mod host_range;
 mod launch;
 mod lend;
+mod losses;
 mod mapped;
 mod mapping;
 mod range_set;

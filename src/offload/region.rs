@@ -88,7 +88,7 @@ impl Queue {
             let host = &request.host;
             let Some(mapping) = mapping else {
                 if host.size > 0 && !host.is_shared() {
-                    return Err(fault::not_present(site, host, self.ordinal()));
+                    return Err(fault::absent(site, host, self.ordinal(), None));
                 }
                 let (address, len, uses) = (host.start, host.size, &shared.0);
                 let home = (len == 0).then(|| self.line());

@@ -6,10 +6,10 @@ use std::sync::{Arc, MutexGuard};
 use smallvec::SmallVec;
 
 use super::argument::{Argument, Mode};
-use super::fault;
 use super::host_range::HostRange;
 use super::mapping::{self, Mapping, State, overlap};
 use super::table::{Entries, Found, Table};
+use super::{fault, losses};
 use crate::backing::{self, Located, TwinLease};
 use crate::buffer::DeviceMemory;
 use crate::order::{Access, Fence};
@@ -76,8 +76,7 @@ impl<'a> Resolved<'a> {
                         mapping.require_aligned(site, &host, argument.element.align())?;
                         Place::Mirror(mapping)
                     }
-                    Found::Stale(old) => Place::Unmapped(Some(old)),
-                    Found::Absent => Place::Unmapped(None),
+                    Found::Absent(stale) => Place::Unmapped(stale),
                 }
             }
         };
@@ -117,19 +116,14 @@ impl<'a> Resolved<'a> {
         stale: Option<&Mapping>,
     ) -> Result<Place> {
         let (site, host) = (call.site(), &self.host);
+        losses::check(site, host)?;
         let by_pointer = mode == Mode::Linked || !config::settings().strict();
         if by_pointer && host.is_managed() {
             return Ok(Place::Managed);
         }
-        // A mirror that held no results is no loss, and the data here may be someone else's.
-        if let Some(old) =
-            stale.filter(|old| mode == Mode::RequirePresent || old.is_ahead_of_host())
-        {
-            return Err(fault::stale(site, host, old));
-        }
         match mode {
             Mode::Linked => Err(fault::not_managed(site, host)),
-            Mode::RequirePresent => Err(fault::not_present(site, host, call.queue().ordinal())),
+            Mode::RequirePresent => Err(fault::absent(site, host, call.queue().ordinal(), stale)),
             Mode::InPlace if let Some(pinned) = pinned_place(host) => Ok(pinned),
             _ => Ok(Place::Temporary(Box::new(DeviceMemory::new::<u8>(
                 call.stream(),

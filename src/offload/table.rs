@@ -1,6 +1,6 @@
 //! The present table: one GPU's mappings, by host address.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,14 +8,15 @@ use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use super::host_range::HostRange;
 use super::mapping::Mapping;
-use super::{Site, fault};
+use super::{Site, fault, losses};
 use crate::order::{PerGpu, lock, watcher};
-use crate::{Queue, Result, driver, heap};
+use crate::{Queue, Result, driver};
 
 const RECENT_BITS: u32 = 8;
 /// Stale mappings are looked for when the mirrors have doubled, and grown by this much more.
 const SWEEP_SLACK: usize = 64 << 20;
-const MOST_LOSSES: usize = 64;
+/// What a mapping counts for at least, since small ones cost more than their bytes.
+const LEAST_WEIGHT: usize = 4096;
 
 static TABLES: PerGpu<Table> = PerGpu::new();
 
@@ -34,12 +35,11 @@ impl Table {
     pub(super) fn of(queue: &Queue) -> &'static Self {
         let table = TABLES.get_or_try_init(queue.line().gpu(), || {
             static CACHE: Once = Once::new();
-            CACHE.call_once(|| watcher::add_cache(sweep_all));
+            CACHE.call_once(|| watcher::add_cache(sweep_unlocked));
             Ok(Self(Mutex::new(Entries {
                 by_start: BTreeMap::new(),
                 recent: [const { None }; _],
                 bytes_until_sweep: SWEEP_SLACK,
-                losses: VecDeque::new(),
             })))
         });
         table.expect("making a table cannot fail")
@@ -53,7 +53,12 @@ impl Table {
     }
 }
 
-fn sweep_all() {
+/// Frees the mirrors of freed memory, on every GPU.
+pub(super) fn sweep_all() -> Result<()> {
+    (TABLES.all()).try_for_each(|(_, table)| table.lock().map(|mut entries| entries.sweep()))
+}
+
+fn sweep_unlocked() {
     for (_, table) in TABLES.all() {
         // Memory may have run short on a thread that holds the lock.
         if let Ok(mut entries) = table.0.try_lock() {
@@ -69,20 +74,17 @@ pub(super) struct Entries {
     /// repeated lookup independent of the table's size.
     recent: [Option<Arc<Mapping>>; 1 << RECENT_BITS],
     bytes_until_sweep: usize,
-    /// Stale mappings that took results with them, in words, newest last.
-    losses: VecDeque<String>,
 }
 
 pub(super) enum Found {
     Present(Arc<Mapping>),
-    Absent,
-    /// Absent, now that this mapping of freed memory has been removed.
-    Stale(Arc<Mapping>),
+    /// With the mapping of freed memory that lay there, now removed. The data there may well be
+    /// new, so that mapping only explains an absence that is an error anyway.
+    Absent(Option<Arc<Mapping>>),
 }
 
 impl Entries {
-    /// The mapping that holds all of `host`, which must not be empty. An overlap is an error,
-    /// and so is data that has moved away from its results.
+    /// The mapping that holds all of `host`, which must not be empty. An overlap is an error.
     #[inline(always)]
     pub(super) fn find(&mut self, site: Site, host: &HostRange) -> Result<Found> {
         let slot = (host.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - RECENT_BITS)) as usize;
@@ -101,35 +103,19 @@ impl Entries {
 
     #[inline(never)]
     fn search(&mut self, site: Site, host: &HostRange) -> Result<Found> {
-        let mut found = Found::Absent;
+        let mut stale = None;
         while let Some(mapping) = self.last_overlapping(host).cloned() {
             if mapping.is_stale() {
                 self.remove(&mapping);
-                self.note_loss(&mapping);
-                found = Found::Stale(mapping);
+                losses::note(&mapping);
+                stale = Some(mapping);
             } else if mapping.host.contains(host) {
                 return Ok(Found::Present(mapping));
             } else {
                 return Err(fault::partly_present(site, host, &mapping));
             }
         }
-        // The heap knows that the block came from one that was once mapped, but not from which.
-        if heap::take_moved(host.start as usize) {
-            self.sweep();
-            if let Some(loss) = self.losses.pop_back() {
-                return Err(fault::moved(site, host, &loss));
-            }
-        }
-        Ok(found)
-    }
-
-    fn note_loss(&mut self, stale: &Mapping) {
-        if stale.is_ahead_of_host() {
-            if self.losses.len() == MOST_LOSSES {
-                self.losses.pop_front();
-            }
-            self.losses.push_back(stale.to_string());
-        }
+        Ok(Found::Absent(stale))
     }
 
     fn last_overlapping(&self, host: &HostRange) -> Option<&Arc<Mapping>> {
@@ -144,7 +130,7 @@ impl Entries {
 
     /// `find` must have found its range absent under this lock.
     pub(super) fn insert(&mut self, mapping: Arc<Mapping>) {
-        match self.bytes_until_sweep.checked_sub(mapping.host.size) {
+        match self.bytes_until_sweep.checked_sub(weight(&mapping)) {
             Some(left) => self.bytes_until_sweep = left,
             None => self.sweep(),
         }
@@ -190,16 +176,16 @@ impl Entries {
             .by_start
             .extract_if(.., |_, mapping| mapping.is_stale());
         for (_, mapping) in stale.collect::<Vec<_>>() {
-            self.note_loss(&mapping);
+            losses::note(&mapping);
         }
         self.recent.fill(None);
-        let live: usize = self
-            .by_start
-            .values()
-            .map(|mapping| mapping.host.size)
-            .sum();
+        let live: usize = self.by_start.values().map(weight).sum();
         self.bytes_until_sweep = live + SWEEP_SLACK;
     }
+}
+
+fn weight(mapping: &Arc<Mapping>) -> usize {
+    mapping.host.size.max(LEAST_WEIGHT)
 }
 
 /// One entry of a present table, as [`Queue::mappings`] found it.

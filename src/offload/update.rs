@@ -1,8 +1,8 @@
 //! Updates of present data, and the question whether it is.
 
-use super::fault;
 use super::host_range::{Face, HostRange};
 use super::table::{Found, Table};
+use super::{fault, losses};
 use crate::order::Fence;
 use crate::profile::Cause;
 use crate::transfer::{Call, Direction, Timing};
@@ -74,9 +74,13 @@ impl Queue {
         let found = Table::of(self).lock()?.find(site, host)?;
         let mapping = match found {
             Found::Present(mapping) => mapping,
-            _ if host.is_shared() => return Ok(Fence::passed()),
-            Found::Stale(old) => return Err(fault::stale(site, host, &old)),
-            Found::Absent => return Err(fault::not_present(site, host, self.ordinal())),
+            Found::Absent(stale) => {
+                losses::check(site, host)?;
+                return match host.is_shared() {
+                    true => Ok(Fence::passed()),
+                    false => Err(fault::absent(site, host, self.ordinal(), stale.as_deref())),
+                };
+            }
         };
         // SAFETY: by the caller's promise.
         unsafe {

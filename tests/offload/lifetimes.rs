@@ -43,18 +43,17 @@ fn new_data_at_an_old_address_never_gets_the_old_mirror() {
             assert!(!queue.is_present(&new));
             assert_eq!(queue.region(copy_in(&new), |new| sum(queue, new)), fives);
 
-            let (new, _old) = abandon(false)?;
-            assert_eq!(sum(queue, &new), fives);
+            for is_changed in [false, true] {
+                let (new, _old) = abandon(is_changed)?;
+                assert_eq!(sum(queue, &new), fives);
+                let (mut new, _old) = abandon(is_changed)?;
+                queue.exit(copy_out(&mut new))?;
+                assert_eq!(new[0], 5);
+            }
 
-            let (new, _old) = abandon(true)?;
+            let (mut new, _old) = abandon(false)?;
             let words = [&shown(&new), "lifetimes.rs:", "freed or moved", "`exit`"];
-            assert_fails(sum(queue, &new), ErrorKind::StaleMapping, &words);
-            assert_eq!(sum(queue, &new), fives);
-
-            let (mut new, _old) = abandon(false)?;
-            assert_fails(queue.exit(copy_out(&mut new)), ErrorKind::StaleMapping, &[]);
-            let (mut new, _old) = abandon(false)?;
-            assert_fails(queue.update_host(&mut new), ErrorKind::StaleMapping, &[]);
+            assert_fails(queue.update_host(&mut new), ErrorKind::StaleMapping, &words);
             let (new, _old) = abandon(false)?;
             assert_fails(
                 queue.region(present(&new), |_| Ok(())),
@@ -94,6 +93,70 @@ fn data_that_grows_away_from_its_results_is_an_error_at_its_new_address() {
         for download in &uses[1..3] {
             assert_eq!(sum(queue, &grown(*download)?)?, 200);
         }
+        Ok(())
+    });
+}
+
+/// Entered data whose mirror holds results.
+fn ahead_of_host(queue: &Queue, mut data: Vec<u32>) -> Result<Vec<u32>> {
+    let len = data.len();
+    queue.enter(copy_in(&data))?;
+    add(queue, &mut data, len, 1).map(|()| data)
+}
+
+#[test]
+fn only_the_data_that_lost_its_results_gets_the_error() {
+    under(SEPARATE, |queue| {
+        let mut innocent = ahead_of_host(queue, vec![1; 100])?;
+        queue.exit(copy_out(&mut innocent))?;
+        let mut given_up = ahead_of_host(queue, vec![1; 200])?;
+        let mut guilty = ahead_of_host(queue, vec![1; 300])?;
+        drop(ahead_of_host(queue, vec![1; 400])?);
+        for data in [&mut innocent, &mut given_up, &mut guilty] {
+            data.reserve(1 << 20);
+        }
+        assert_eq!(sum(queue, &innocent)?, 200);
+        queue.exit(delete(&given_up))?;
+        assert_eq!(sum(queue, &given_up)?, 200);
+        assert_fails(
+            sum(queue, &guilty),
+            ErrorKind::StaleMapping,
+            &["(300 elements) from"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn data_that_shrinks_away_from_its_results_is_an_error() {
+    under(SEPARATE, |queue| {
+        for len in [100, 1 << 20] {
+            let mut data = vec![1; len + 1];
+            data.pop();
+            let mut data = ahead_of_host(queue, data)?.into_boxed_slice();
+            // As the caches are after a while.
+            cuheap::trim();
+            assert_fails(
+                queue.exit(copy_out(&mut data)),
+                ErrorKind::StaleMapping,
+                &["shrunk"],
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn results_lost_on_one_gpu_are_an_error_on_another() {
+    const TWO_GPUS: Variables = &[("CUHEAP_SIM_GPUS", "2"), SIMULATED[0]];
+    under(&[TWO_GPUS], |queue| {
+        let mut data = ahead_of_host(queue, vec![1; 100])?;
+        data.reserve(1 << 20);
+        assert_fails(
+            sum(&Queue::open(1)?, &data),
+            ErrorKind::StaleMapping,
+            &["has moved"],
+        );
         Ok(())
     });
 }
