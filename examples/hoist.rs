@@ -3,6 +3,7 @@
 use cuheap::clause::{copy_in, copy_out, delete};
 use cuheap::cudarc::driver::LaunchConfig;
 use cuheap::{Queue, Result, profile};
+use cuheap_support::kernels;
 
 // SAFETY: every copy here goes through a `Queue`, and there are no stream callbacks.
 #[cfg(not(test))]
@@ -12,19 +13,13 @@ static HEAP: cuheap::Heap = unsafe { cuheap::Heap::driver_visible() };
 cuheap_support::init!();
 
 fn add(queue: &Queue, x: &[f32], y: &mut [f32]) -> Result<()> {
-    let saxpy = cuheap_support::kernels::load(queue.context(), "saxpy");
+    let saxpy = kernels::load(queue.context(), "saxpy");
     let n = x.len().min(y.len());
     let grid = LaunchConfig::for_num_elems(n as u32);
+    let mut launch = queue.launch(&saxpy);
+    launch.arg(n).arg(1.0f32).read(x).read_write(y);
     // SAFETY: these are the kernel's parameters, and it stays within `n` elements.
-    unsafe {
-        queue
-            .launch(&saxpy)
-            .arg(n)
-            .arg(1.0f32)
-            .read(x)
-            .read_write(y)
-            .run(grid)
-    }
+    unsafe { launch.run(grid) }
 }
 
 fn show(title: &str, y: &[f32]) {

@@ -6,6 +6,7 @@ use std::mem;
 use cuheap::clause::{copy_in, copy_out, delete};
 use cuheap::cudarc::driver::{CudaFunction, LaunchConfig};
 use cuheap::{Queue, Rect, Result, profile};
+use cuheap_support::kernels;
 
 // SAFETY: every copy here goes through a `Queue`, and there are no stream callbacks.
 #[cfg(not(test))]
@@ -50,16 +51,14 @@ impl Solver {
         self.exchange_halos();
         frame(0).try_for_each(|halo| queue.update_device_2d(&self.old, halo))?;
         let grid = LaunchConfig::for_num_elems((N * N) as u32);
+        let mut launch = queue.launch(kernel);
+        launch
+            .arg(N)
+            .arg(N)
+            .read(&self.old)
+            .read_write(&mut self.new);
         // SAFETY: these are the kernel's parameters, and both grids have N by N cells.
-        unsafe {
-            queue
-                .launch(kernel)
-                .arg(N)
-                .arg(N)
-                .read(&self.old)
-                .read_write(&mut self.new)
-                .run(grid)
-        }?;
+        unsafe { launch.run(grid) }?;
         mem::swap(&mut self.old, &mut self.new);
         Ok(())
     }
@@ -76,7 +75,7 @@ impl Solver {
 
 pub(crate) fn main() -> Result<()> {
     let queue = Queue::open(0)?;
-    let kernel = cuheap_support::kernels::load(queue.context(), "jacobi_f64");
+    let kernel = kernels::load(queue.context(), "jacobi_f64");
     let old = (0..N * N).map(|i| (i * i % 101) as f64).collect();
     let mut solver = Solver {
         old,

@@ -25,16 +25,10 @@ fn accumulate(queues: &[Queue; 3], a: Clause<&mut [f32]>, b: &[f32], c: &[f32]) 
                 for (a, (b, c)) in columns {
                     up.update_device(b)?;
                     up.update_device(c)?;
+                    let mut launch = kernels.launch(&kernel);
+                    launch.arg(rows).read(b).read(c).read_write(a);
                     // SAFETY: these are the kernel's parameters, and each column has `rows` elements.
-                    unsafe {
-                        kernels
-                            .launch(&kernel)
-                            .arg(rows)
-                            .read(b)
-                            .read(c)
-                            .read_write(a)
-                            .run(grid)
-                    }?;
+                    unsafe { launch.run(grid) }?;
                     down.update_host(a)?;
                 }
                 Ok(())

@@ -3,6 +3,7 @@
 
 use cuheap::cudarc::driver::LaunchConfig;
 use cuheap::{ErrorKind, Queue, Result};
+use cuheap_support::kernels;
 
 // SAFETY: every copy here goes through a `Queue`, and there are no stream callbacks.
 #[cfg(not(test))]
@@ -12,18 +13,12 @@ static HEAP: cuheap::Heap = unsafe { cuheap::Heap::driver_visible() };
 cuheap_support::init!();
 
 fn add_one(queue: &Queue, data: &mut [f32]) -> Result<()> {
-    let add = cuheap_support::kernels::load(queue.context(), "add_f32");
+    let add = kernels::load(queue.context(), "add_f32");
     let (n, grid) = (data.len(), LaunchConfig::for_num_elems(data.len() as u32));
+    let mut launch = queue.launch(&add);
+    launch.arg(n).arg(1.0f32).read_write(data).present();
     // SAFETY: these are the kernel's parameters, and it stays within `n` elements.
-    unsafe {
-        queue
-            .launch(&add)
-            .arg(n)
-            .arg(1.0f32)
-            .read_write(data)
-            .present()
-            .run(grid)
-    }
+    unsafe { launch.run(grid) }
 }
 
 pub(crate) fn main() -> Result<()> {

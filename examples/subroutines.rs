@@ -3,6 +3,7 @@
 use cuheap::cudarc::driver::LaunchConfig;
 use cuheap::profile::{self, Activity};
 use cuheap::{Device, Input, Mapped, Queue, Result};
+use cuheap_support::kernels;
 
 cuheap_support::init!();
 
@@ -20,19 +21,13 @@ fn sum_of_powers(
     len: usize,
     power: u32,
 ) -> Result<i64> {
-    let kernel = cuheap_support::kernels::load(queue.context(), "sum_powers_i32");
+    let kernel = kernels::load(queue.context(), "sum_powers_i32");
     let (mut total, grid) = ([0i64], LaunchConfig::for_num_elems(len as u32));
+    let mut launch = queue.launch(&kernel);
+    launch.arg(len).arg(power);
+    launch.read(terms).present().write(&mut total);
     // SAFETY: these are the kernel's parameters, and every caller passes `len` of `i32`.
-    unsafe {
-        queue
-            .launch(&kernel)
-            .arg(len)
-            .arg(power)
-            .read(terms)
-            .present()
-            .write(&mut total)
-            .run(grid)
-    }?;
+    unsafe { launch.run(grid) }?;
     Ok(total[0])
 }
 

@@ -47,14 +47,24 @@ fn saxpy_averages_5_by_the_path_of_its_policy() {
             PINNED => "direct DMA (the host memory is pinned)",
             TWINS => "direct DMA (the heap is pinned through its twin mapping)",
             STRICT => "the host end is managed memory",
-            _ => return vec![platform(), "average 5\n", "Prefetch of 40 MB, x2: no copy"],
+            _ => {
+                return vec![
+                    platform(),
+                    "average 5\n",
+                    "implicit prefetch",
+                    " 2 ",
+                    "total",
+                ];
+            }
         };
         vec![
             platform(),
             "average 5\n",
-            "Upload of 40 MB, x2",
+            "implicit upload",
+            " 2 ",
             path,
-            "Download of 40 MB, x1",
+            "implicit download",
+            " 1 ",
             path,
         ]
     });
