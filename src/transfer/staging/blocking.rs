@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::crew::{self, Pause, Posted};
 use super::memcopy::Stores;
 use super::ring::{self, Lane};
-use super::{Flow, Method, piece_size, read, shuttle, unreadable};
+use super::{Flow, Method, piece_size, populate, read, shuttle, unreadable};
 use crate::order::{Fence, Stream};
 use crate::transfer::dma::{self, Held};
 use crate::transfer::shape::{Direction, Tape};
@@ -36,6 +36,9 @@ pub(in crate::transfer) unsafe fn run(
     flow: Flow,
     progress: &mut dyn FnMut(usize),
 ) -> Result<bool> {
+    if let (Direction::Down, Some(run)) = (flow.direction(), tape.shape().contiguous()) {
+        populate::if_fresh(run.dst as usize, run.len);
+    }
     stream.synchronize()?;
     let mut done = 0;
     while done < tape.len() {

@@ -4,6 +4,7 @@
 mod blocking;
 mod crew;
 mod memcopy;
+mod populate;
 mod ring;
 mod streamed;
 mod tally;

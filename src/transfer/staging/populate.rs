@@ -1,0 +1,34 @@
+//! Page faults in a fresh destination.
+//!
+//! Helpers copy neighbouring pieces, so they would all stop at the same huge page while one of them
+//! clears it. Giving each its own pages first is several times quicker.
+
+use std::ptr;
+
+use super::crew;
+use crate::config::machine;
+
+const HUGE_PAGE: usize = 2 << 20;
+/// A smaller destination has too few huge pages to share out.
+const THRESHOLD: usize = 4 * HUGE_PAGE;
+
+/// Faults in the `len` bytes at `address` if they look untouched. It changes no contents.
+pub(super) fn if_fresh(address: usize, len: usize) {
+    if len < THRESHOLD || is_resident(address + len / 2) {
+        return;
+    }
+    let first = address.next_multiple_of(HUGE_PAGE);
+    let count = (address + len - first) / HUGE_PAGE;
+    crew::for_each(count, usize::MAX, &|index| {
+        let page = ptr::without_provenance_mut(first + index * HUGE_PAGE);
+        // SAFETY: it only maps pages. If it fails, the copy takes the faults.
+        unsafe { libc::madvise(page, HUGE_PAGE, libc::MADV_POPULATE_WRITE) };
+    });
+}
+
+fn is_resident(address: usize) -> bool {
+    let page = ptr::without_provenance_mut(address - address % machine::page_size());
+    let mut state = 0;
+    // SAFETY: one page takes one byte.
+    unsafe { libc::mincore(page, 1, &mut state) != 0 || state & 1 != 0 }
+}
