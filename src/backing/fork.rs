@@ -1,13 +1,14 @@
 //! What a fork does to segments, so that the child has a heap of its own.
 //!
-//! The heap's handlers call these in order: [`drain_leases`] and [`find_registrations`]; then, with every lock held,
-//! [`prepare`] and [`in_parent`] or [`in_child`]; and [`allow_leases`] last.
+//! The heap's handlers call these in order: [`drain_leases`] and [`ask_the_driver`]; then, with
+//! every lock held, [`prepare`] and [`in_parent`] or [`in_child`]; and [`allow_leases`] last.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::os::Mapping;
 use super::segment::{SEGMENTS, Segment, Source, for_each_segment};
 use super::twin::LEASES;
+use crate::config::{Policy, settings};
 use crate::counters::Kind;
 use crate::driver;
 use crate::registry::PAGE;
@@ -21,13 +22,13 @@ pub(crate) fn allow_leases() {
     LEASES.reopen();
 }
 
-/// Finds twins whose first address the program has registered itself. Only the driver can tell.
-pub(crate) fn find_registrations() {
+/// Finds what others have done with the driver, which only it can tell: whether they have started
+/// it, and in which twins they have registered the program's view.
+pub(crate) fn ask_the_driver() {
     let mut any_twin = false;
     for_each_segment(|segment| any_twin |= segment.views.is_shared());
-    if any_twin && driver::is_loaded() {
-        // Loads the table with no lock held.
-        driver::describe(0);
+    let matters = any_twin || settings().policy() != Policy::NoManaged;
+    if matters && driver::look_for_start() {
         for_each_segment(|segment| {
             let mut pages = segment.region.range().step_by(PAGE);
             if segment.views.is_shared() && pages.any(|addr| driver::describe(addr).is_some()) {
@@ -41,18 +42,11 @@ pub(crate) fn find_registrations() {
 pub(crate) fn prepare() {
     let segments = SEGMENTS.lock();
     for segment in segments.in_use.iter() {
-        let (base, len) = (segment.region.range().start, segment.len());
-        if segment.views.must_stay_shared() {
-            copy_for_child(segment);
-        } else if let Some(private) = segment.views.take_private(len) {
-            // SAFETY: an untouched private view shows the file's bytes, whoever wrote them last.
-            if !unsafe { private.move_to(base) } {
-                copy_for_child(segment);
-            }
+        if !segment.views.must_stay_shared() && segment.views.make_private(segment.region.range()) {
             segment.demote();
-            segment.views.drop_unregistered(len);
-        } else if segment.region.kind() == Kind::Managed {
-            // The kernel leaves managed pages out of a child.
+            segment.views.drop_unregistered(segment.len());
+        } else if segment.views.is_shared() || segment.region.kind() == Kind::Managed {
+            // The kernel would share the one with the child, and leave the other out of it.
             copy_for_child(segment);
         }
     }
@@ -95,10 +89,11 @@ pub(crate) unsafe fn in_parent() {
 /// # Safety
 /// This thread was forked from one that called [`prepare`].
 pub(crate) unsafe fn in_child() {
+    driver::close_if_inherited();
     let settle = |segment: &Segment, copy: Option<Mapping>| {
         if let Some(copy) = copy {
             // SAFETY: the copy holds the segment's bytes.
-            unsafe { copy.move_to(segment.region.range().start) };
+            let _ = unsafe { copy.move_to(segment.region.range().start) };
         }
         if segment.source() == Source::Twin {
             segment.views.forget_drivers(segment.len());

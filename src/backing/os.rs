@@ -10,7 +10,7 @@ use crate::config::machine::page_size;
 use crate::driver::Refusal;
 use crate::registry::CHUNK;
 
-const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+pub(super) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 
 /// A mapping that starts on a chunk, and is unmapped on drop unless it is kept.
@@ -19,13 +19,13 @@ pub(super) struct Mapping(Range<usize>);
 impl Mapping {
     /// Zeroed private memory, on huge pages where the system gives them.
     pub fn anonymous(len: usize) -> Result<Self, Refusal> {
-        let mapping = Self::new(len, ANONYMOUS, -1)?;
+        let mapping = Self::new(len, READ_WRITE, ANONYMOUS, -1)?;
         mapping.advise(libc::MADV_HUGEPAGE);
         Ok(mapping)
     }
 
     /// `len` is a multiple of the system's page size.
-    pub fn new(len: usize, flags: c_int, file: c_int) -> Result<Self, Refusal> {
+    pub fn new(len: usize, access: c_int, flags: c_int, file: c_int) -> Result<Self, Refusal> {
         let map = |at: usize, len, protection, flags, file| {
             // SAFETY: the only fixed address passed here is inside our own reservation.
             match unsafe { libc::mmap(at as *mut c_void, len, protection, flags, file, 0) } {
@@ -38,7 +38,7 @@ impl Mapping {
         let base = start.next_multiple_of(CHUNK);
         drop((Self(start..base), Self(base + len..start + padded)));
         let mapping = Self(base..base + len);
-        map(base, len, READ_WRITE, flags | libc::MAP_FIXED, file)?;
+        map(base, len, access, flags | libc::MAP_FIXED, file)?;
         Ok(mapping)
     }
 
@@ -64,19 +64,27 @@ impl Mapping {
         unsafe { libc::madvise(self.0.start as *mut c_void, self.0.len(), hint) };
     }
 
-    /// Moves the mapping to `base`, in one step, in place of whatever is there.
+    /// Makes it readable and writable without faulting any page in, and says whether it could.
+    pub fn open_up(&self) -> bool {
+        let (start, len) = (self.0.start as *mut c_void, self.0.len());
+        // SAFETY: the range is ours, and neither call changes a byte.
+        unsafe { libc::munlock(start, len) == 0 && libc::mprotect(start, len, READ_WRITE) == 0 }
+    }
+
+    /// Moves the mapping to `base`, in one step, in place of whatever is there. The error is the
+    /// mapping, where it was.
     ///
     /// # Safety
     /// What is there is ours and holds the same bytes, or nothing is there.
-    pub unsafe fn move_to(self, base: usize) -> bool {
+    pub unsafe fn move_to(self, base: usize) -> Result<(), Self> {
         let (from, len) = (self.0.start as *mut c_void, self.0.len());
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         // SAFETY: as the caller promises.
-        let moved = unsafe { libc::mremap(from, len, len, flags, base) } != libc::MAP_FAILED;
-        if moved {
-            self.keep();
+        if unsafe { libc::mremap(from, len, len, flags, base) } == libc::MAP_FAILED {
+            return Err(self);
         }
-        moved
+        self.keep();
+        Ok(())
     }
 }
 

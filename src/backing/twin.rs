@@ -46,9 +46,9 @@ pub(super) struct Views {
     drivers: AtomicUsize,
     /// 0 once it has been used.
     private: AtomicUsize,
-    /// The program's view has been registered too. A private view in its place would part it from
-    /// the pages that DMA uses, so a forked child gets a copy instead.
-    registered_in_place: AtomicBool,
+    /// A forked child gets a copy, because the private view could not be moved, or because the
+    /// program's view has been registered too and must keep the pages that DMA uses.
+    stays_shared: AtomicBool,
 }
 
 /// Whether a twin of `len` bytes could be made, and gives its file.
@@ -80,9 +80,11 @@ pub(super) fn obtain(len: usize) -> Result<[usize; 3], Refusal> {
     }
     pinned::within_limit(len, || {
         let file = check(len)?;
-        let view = |flags| Mapping::new(len, flags, file.as_raw_fd());
-        let (programs, drivers) = (view(libc::MAP_SHARED)?, view(libc::MAP_SHARED)?);
-        let private = view(libc::MAP_PRIVATE | libc::MAP_NORESERVE)?;
+        let view = |access, flags| Mapping::new(len, access, flags, file.as_raw_fd());
+        let shared = || view(os::READ_WRITE, libc::MAP_SHARED);
+        let (programs, drivers) = (shared()?, shared()?);
+        // Were it writable, `mlockall` would give it pages of its own, with the bytes of that moment.
+        let private = view(libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_NORESERVE)?;
         drivers.advise(libc::MADV_DONTFORK);
         // SAFETY: the view is fresh.
         unsafe { touch::in_parallel(programs.range(), make_huge) };
@@ -159,7 +161,7 @@ impl Views {
     pub fn open(&self, drivers: usize, private: usize) {
         self.drivers.store(drivers, Relaxed);
         self.private.store(private, Relaxed);
-        self.registered_in_place.store(false, Relaxed);
+        self.stays_shared.store(false, Relaxed);
         self.state.store(UNREGISTERED, Release);
     }
 
@@ -170,11 +172,11 @@ impl Views {
 
     /// With the list of segments locked.
     pub fn keep_shared(&self) {
-        self.registered_in_place.store(true, Relaxed);
+        self.stays_shared.store(true, Relaxed);
     }
 
     pub fn must_stay_shared(&self) -> bool {
-        self.is_shared() && self.registered_in_place.load(Relaxed)
+        self.is_shared() && self.stays_shared.load(Relaxed)
     }
 
     /// Waits for whoever is changing the state, and gives it. Unless it is `GONE`, the caller owns
@@ -239,6 +241,23 @@ impl Views {
         {
             self.unmap_drivers(len);
         }
+    }
+
+    /// During a fork: puts the private view in place of the program's, and says whether it did.
+    pub fn make_private(&self, programs: Range<usize>) -> bool {
+        let Some(private) = self.take_private(programs.len()) else {
+            return false;
+        };
+        let moved = match private.open_up() {
+            // SAFETY: an untouched private view shows the file's bytes, whoever wrote them last.
+            true => unsafe { private.move_to(programs.start) },
+            false => Err(private),
+        };
+        let put_back = |private: Mapping| {
+            self.private.store(private.keep(), Relaxed);
+            self.keep_shared();
+        };
+        moved.map_err(put_back).is_ok()
     }
 
     pub fn take_private(&self, len: usize) -> Option<Mapping> {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::Refusal;
 use super::sync::Gate;
-use super::table::Table;
+use super::table::{Table, is_loaded};
 
 /// How long exit waits for calls in flight. One may be stuck behind a kernel that never ends.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -20,6 +20,8 @@ static STARTED: OnceLock<Result<usize, Refusal>> = OnceLock::new();
 static CALLERS: Gate = Gate::new();
 /// Says that `CALLERS` is shut, from a cache line that permits do not write.
 static CLOSED: AtomicBool = AtomicBool::new(false);
+/// Somebody in this process, perhaps another library, had started the driver by the latest fork.
+static FOUND_STARTED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static FORBIDDEN: Cell<bool> = const { Cell::new(false) };
@@ -79,6 +81,21 @@ pub(super) fn table_for_queries() -> Option<&'static Table> {
         Some(started) => started.is_ok().then_some(table),
         None => (table.loaded_by == std::process::id()).then_some(table),
     }
+}
+
+/// Before a fork: whether anyone in this process has started the driver. This does not start it.
+pub(crate) fn look_for_start() -> bool {
+    // SAFETY: the count is valid for writing.
+    let answers = |table: &Table| unsafe { (table.device_count)(&mut 0) } == 0;
+    if !FOUND_STARTED.load(Relaxed) && is_loaded() && table_for_queries().is_some_and(answers) {
+        FOUND_STARTED.store(true, Relaxed);
+    }
+    FOUND_STARTED.load(Relaxed)
+}
+
+/// In a forked child: keeps away from a driver that [`look_for_start`] found started.
+pub(crate) fn close_if_inherited() {
+    CLOSED.fetch_or(FOUND_STARTED.load(Relaxed), Relaxed);
 }
 
 /// Why the driver is known to be of no use, found without calling it.

@@ -12,9 +12,9 @@ mod table;
 
 pub(crate) use context::{RelaxedCapture, Session, check_managed_access};
 pub(crate) use lifetime::{
-    Permit, absence, forbid_on_this_thread, may_call, permit, ready, start, stay_loaded, usable,
+    Permit, absence, close_if_inherited, forbid_on_this_thread, look_for_start, may_call, permit,
+    ready, start, stay_loaded, usable,
 };
 pub use memory::Advice;
 pub(crate) use memory::{describe, prefetch};
 pub(crate) use refusal::Refusal;
-pub(crate) use table::is_loaded;

@@ -8,6 +8,7 @@ use crate::counters::{Fallback, Kind};
 use crate::{Error, ErrorKind};
 
 const OUT_OF_MEMORY: u32 = 2;
+const NOT_INITIALISED: u32 = 3;
 const STUB_LIBRARY: u32 = 34;
 const NOT_SUPPORTED: u32 = 801;
 const DRIVER_MISMATCH: u32 = 803;
@@ -146,6 +147,9 @@ impl fmt::Display for Refusal {
             ),
             Self::InitFailed(code) => {
                 let cure = match code {
+                    NOT_INITIALISED => {
+                        "in a forked child, fork before the first use of the GPU; otherwise check that `nvidia-smi` works"
+                    }
                     STUB_LIBRARY => {
                         "the toolkit's stub was loaded; take its folder off the library path"
                     }

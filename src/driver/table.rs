@@ -101,7 +101,7 @@ impl Table {
 }
 
 /// Whether anyone in this process has loaded the driver.
-pub(crate) fn is_loaded() -> bool {
+pub(super) fn is_loaded() -> bool {
     open_library(libc::RTLD_NOLOAD).is_some()
 }
 

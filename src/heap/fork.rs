@@ -46,7 +46,7 @@ extern "C" fn prepare() {
     FORKING.hold();
     // First, because whoever holds a lease may have to allocate before letting go.
     backing::fork::drain_leases();
-    backing::fork::find_registrations();
+    backing::fork::ask_the_driver();
     hold_heap();
     backing::fork::prepare();
     registry::fork_locks().into_iter().for_each(ForkLock::hold);

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use cuheap::{Kind, kind_of, trim, validate_heap};
-use cuheap_support::{isolated, on_simulator, sim};
+use cuheap_support::{isolated, on_simulator, sim, skip};
 
-use super::{MIB, PINNED, counters, filled, holds_only, policies};
+use super::{MIB, PINNED, SIMULATOR, counters, filled, holds_only, policies, with};
 
 /// Runs `body` in a forked child while the parent runs `meanwhile`; the child's verdict must be true.
 #[track_caller]
@@ -52,8 +52,7 @@ fn children_allocate_while_the_parents_threads_do() {
                     }
                 })
             });
-            // A fork copies what is pinned or managed, which is slow.
-            for seed in 0..if kind == Kind::Plain { 500 } else { 100 } {
+            for seed in 0..500 {
                 forked(
                     || {
                         churn(seed)
@@ -196,4 +195,41 @@ fn a_vector_that_the_program_registered_stays_registered() {
                 .unwrap();
         },
     );
+}
+
+#[test]
+fn a_program_that_locks_its_memory_keeps_its_data() {
+    isolated(PINNED, || {
+        let mut data = filled(MIB, 0);
+        // What `mlockall` does to a twin's views, within the usual limit on locked memory.
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        for line in maps.lines().filter(|line| line.contains("memfd:cuheap")) {
+            let start = usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
+            // SAFETY: locking changes no byte.
+            let refused = unsafe { libc::mlock(start as *const _, 2 * MIB) } != 0;
+            if refused && line.contains(" rw-") {
+                return skip("needs to lock 6 MiB");
+            }
+        }
+        for byte in 1..=2 {
+            std::hint::black_box(&mut data).fill(byte);
+            forked(|| holds_only(&data, byte), || ());
+            assert!(holds_only(std::hint::black_box(&data), byte));
+        }
+    });
+}
+
+#[test]
+fn a_child_leaves_alone_a_driver_that_another_library_started() {
+    let unused_by_parent = with(PINNED, &[SIMULATOR, ("CUHEAP_MIN_SIZE", "8M")]);
+    let large_kind = || kind_of(filled(9 * MIB, 1).as_ptr());
+    isolated(&unused_by_parent, || {
+        let _context = cuheap::cudarc::driver::CudaContext::new(0).unwrap();
+        forked(|| large_kind() == Kind::Plain, || ());
+        no_child_called_the_driver();
+        assert_eq!(large_kind(), Kind::Pinned);
+    });
+    isolated(&unused_by_parent, || {
+        forked(|| large_kind() == Kind::Pinned, || ());
+    });
 }
