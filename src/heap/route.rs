@@ -204,10 +204,11 @@ fn allocate_or_back_off(
         return allocate_in(thread, arena, layout, intent);
     }
     let small = Class::of(layout).is_some();
-    if let (left @ 1.., refusal) = thread.backoff.get()
+    let backoff = &thread.backoff[arena.0 as usize];
+    if let (left @ 1.., refusal) = backoff.get()
         && small
     {
-        thread.backoff.set((left - 1, refusal));
+        backoff.set((left - 1, refusal));
         return Err(refusal);
     }
     let mut outcome = allocate_in(thread, arena, layout, intent);
@@ -225,7 +226,7 @@ fn allocate_or_back_off(
         let _ = GIVEN_UP[arena.0 as usize].set(refusal);
         thread::ask_all_to_flush();
     } else if small && refusal != Refusal::Forbidden {
-        thread.backoff.set((BACKOFF, refusal));
+        backoff.set((BACKOFF, refusal));
     }
     Err(refusal)
 }

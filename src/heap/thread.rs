@@ -91,8 +91,8 @@ pub(super) struct Thread {
     stage: Cell<Stage>,
     shard: Cell<u8>,
     pub scope: Cell<Option<Kind>>,
-    /// After a refusal, how many more small blocks go plain before the thread asks again.
-    pub backoff: Cell<(u8, Refusal)>,
+    /// By source: after a refusal, how many more small blocks go plain before the thread asks again.
+    pub backoff: [Cell<(u8, Refusal)>; Source::ALL.len()],
     links: Links<Self>,
 }
 
@@ -123,7 +123,7 @@ thread_local! {
             stage: Cell::new(Stage::New),
             shard: Cell::new(0),
             scope: Cell::new(None),
-            backoff: Cell::new((0, Refusal::NoLibrary)),
+            backoff: [const { Cell::new((0, Refusal::NoLibrary)) }; Source::ALL.len()],
             links: Links::new(),
         }
     };

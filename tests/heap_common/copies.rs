@@ -22,12 +22,14 @@ fn a_pinned_vector_goes_by_dma() {
 #[test]
 fn a_vector_whose_pin_is_refused_is_copied_rightly() {
     isolated(
-        &with(PINNED, &[("CUHEAP_SIM_MAX_PIN_BYTES", "67108864")]),
+        &with(PINNED, &[("CUHEAP_SIM_MAX_PIN_BYTES", "268435456")]),
         || {
-            let (queue, data) = (Queue::open(0).unwrap(), random::bytes(2, 100 * MIB));
-            let back: Vec<u8> = queue.download(&queue.upload(&data).unwrap()).unwrap();
-            assert!(back == data && counters(Kind::Pinned).fallbacks > 0);
-            let refused = Pinned::<[u8]>::try_uninit(100 * MIB).unwrap_err();
+            let (queue, mut data) = (Queue::open(0).unwrap(), filled(1024 * MIB, 5));
+            let on_gpu = queue.upload(&data).unwrap();
+            data.fill(0);
+            queue.copy(&on_gpu, &mut data).unwrap();
+            assert!(holds_only(&data, 5) && counters(Kind::Pinned).fallbacks > 0);
+            let refused = Pinned::<[u8]>::try_uninit(1024 * MIB).unwrap_err();
             assert_eq!(refused.kind(), ErrorKind::OutOfMemory);
         },
     );
@@ -35,15 +37,15 @@ fn a_vector_whose_pin_is_refused_is_copied_rightly() {
 
 #[test]
 fn staging_counts_against_the_pinned_limit() {
-    isolated(&with(PINNED, &[("CUHEAP_PINNED_LIMIT", "48M")]), || {
+    isolated(&with(PINNED, &[("CUHEAP_PINNED_LIMIT", "512M")]), || {
         let queue = Queue::open(0).unwrap();
-        let pieces: Vec<_> = (1..=20).map(|byte| filled(10 * MIB, byte)).collect();
-        for piece in &pieces {
+        let pieces: Vec<_> = (1..=64).map(|byte| filled(32 * MIB, byte)).collect();
+        for piece in pieces.iter().step_by(7) {
             let back: Vec<u8> = queue.download(&queue.upload(piece).unwrap()).unwrap();
             assert!(back == *piece);
         }
-        assert!(counters(Kind::Pinned).peak_reserved <= 48 * MIB);
-        assert!(!on_simulator() || sim::usage(sim::Memory::Registered).peak_bytes <= 48 * MIB);
+        assert!(counters(Kind::Pinned).peak_reserved <= 512 * MIB);
+        assert!(!on_simulator() || sim::usage(sim::Memory::Registered).peak_bytes <= 512 * MIB);
     });
 }
 

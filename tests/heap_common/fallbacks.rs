@@ -109,6 +109,17 @@ fn pinned_bytes_stay_under_the_limit() {
 }
 
 #[test]
+fn a_refusal_of_one_kind_does_not_hold_back_another() {
+    isolated(&with(MANAGED, &[("CUHEAP_PINNED_LIMIT", "64K")]), || {
+        let refused = cuheap::pinned_scope(|| [(); 3].map(|()| filled(60_000, 1)));
+        assert_eq!(kind_of(refused[2].as_ptr()), Kind::Plain);
+        // SAFETY: the block is never copied to or from a GPU.
+        let managed = unsafe { cuheap::managed_scope(|| filled(100, 1)) };
+        assert_eq!(kind_of(managed.as_ptr()), Kind::Managed);
+    });
+}
+
+#[test]
 fn freed_small_blocks_make_room_for_a_large_one() {
     says(
         &with(PINNED, &[("CUHEAP_PINNED_LIMIT", "64M")]),
@@ -142,7 +153,7 @@ fn a_slow_pin_does_not_stall_threads_with_warm_memory() {
             sim::set_pin_delay(Duration::from_secs(3600));
             static PINNED_AT_LAST: AtomicBool = AtomicBool::new(false);
             thread::spawn(|| {
-                kind_of(filled(128 * MIB, 1).as_ptr());
+                kind_of(filled(1024 * MIB, 1).as_ptr());
                 PINNED_AT_LAST.store(true, Relaxed);
             });
             super::eventually(|| sim::calls("cuMemHostRegister") > pins);
