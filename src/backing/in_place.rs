@@ -4,6 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use bytemuck::Pod;
 
@@ -11,7 +12,10 @@ use super::segment::{SEGMENTS, Segment};
 use super::{Located, locate, pinned, refund};
 use crate::Error;
 use crate::counters::Kind;
-use crate::driver::{self, Refusal, Session};
+use crate::driver::{Refusal, Session};
+
+/// Releases the idle pinned memory that the layers above hold. It is set once they hold any.
+pub(crate) static MAKE_ROOM: OnceLock<fn()> = OnceLock::new();
 
 /// A buffer that is pinned where it lies for as long as this value owns it.
 ///
@@ -81,10 +85,18 @@ impl<T: Pod, B: Deref<Target = [T]> + Send, const WRITABLE: bool> PinnedInPlace<
             let _list = SEGMENTS.lock();
             segment.views.keep_shared();
         }
-        let registered = Session::open().and_then(|session| {
+        let register = || {
+            let session = Session::open()?;
             // SAFETY: the slice is borrowed from a `'static` owner, which is not touched until the
             // slice is unregistered, and is leaked if this value is.
             pinned::within_limit(len, || unsafe { session.register(addr, len, WRITABLE) })
+        };
+        let registered = register().or_else(|refusal| match MAKE_ROOM.get() {
+            Some(make_room) if refusal.is_shortage() => {
+                make_room();
+                register()
+            }
+            _ => Err(refusal),
         });
         match registered {
             Ok(_) => {
@@ -109,13 +121,18 @@ impl<B: Deref + Send, const WRITABLE: bool> PinnedInPlace<B, WRITABLE> {
     }
 }
 
-fn unpin(addr: usize, len: usize) {
-    if len > 0 {
-        // SAFETY: queued work borrows or owns the slice, so none is left. This fails only where
-        // the driver is of no more use to the process.
-        let _ = unsafe { pinned::unregister(addr) };
+/// Says whether the driver is done with the memory.
+fn unpin(addr: usize, len: usize) -> bool {
+    // SAFETY: queued work borrows or owns the slice, so none is left.
+    let done = len == 0
+        || matches!(
+            unsafe { pinned::unregister(addr) },
+            Ok(()) | Err(Refusal::Closed)
+        );
+    if done {
         refund(Kind::Pinned, len);
     }
+    done
 }
 
 impl<B: Deref + Send, const WRITABLE: bool> Drop for PinnedInPlace<B, WRITABLE> {
@@ -123,16 +140,16 @@ impl<B: Deref + Send, const WRITABLE: bool> Drop for PinnedInPlace<B, WRITABLE> 
         let (addr, len) = (self.slice.addr().get(), self.registered);
         // SAFETY: the box is taken back once, and its contents are not touched before `unpin`.
         let owner = ManuallyDrop::new(unsafe { Box::from_raw(self.owner.as_ptr()) });
-        let finish = move || {
-            unpin(addr, len);
-            drop(ManuallyDrop::into_inner(owner));
-        };
-        if len > 0 && driver::may_call() == Err(Refusal::Forbidden) {
-            // If no thread can be had, the buffer is leaked, still pinned.
-            let _ = std::thread::Builder::new().spawn(finish);
-        } else {
-            finish();
+        if unpin(addr, len) {
+            return drop(ManuallyDrop::into_inner(owner));
         }
+        // This thread may be running a stream callback. If another cannot unpin the buffer either,
+        // it is leaked: the driver would take the next memory at its address for the old pages.
+        let _ = std::thread::Builder::new().spawn(move || {
+            if unpin(addr, len) {
+                drop(ManuallyDrop::into_inner(owner));
+            }
+        });
     }
 }
 

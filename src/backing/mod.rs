@@ -9,6 +9,7 @@ mod segment;
 mod touch;
 mod twin;
 
+pub(crate) use in_place::MAKE_ROOM;
 pub use in_place::{PinError, PinnedInPlace};
 pub(crate) use managed::limit as managed_limit;
 pub(crate) use os::is_stack;

@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use super::allocation::{Reclaim, reclaim};
 use super::arena::{Arena, Intent};
 use super::pages::{Fit, Pages, SHARED_SEGMENT_MAX};
 use super::shard::CACHED_SPAN_MAX;
 use super::span::Span;
-use super::{advice, janitor};
-use crate::backing::{Segment, Source, os};
+use super::{advice, janitor, thread};
+use crate::backing::{MAKE_ROOM, Segment, Source, os};
 use crate::config::{Key, settings};
 use crate::counters::Kind;
 use crate::driver::Refusal;
@@ -126,6 +127,7 @@ impl Arena {
         segment.for_large.store(for_large, Relaxed);
         if self != Self::PLAIN {
             janitor::start();
+            MAKE_ROOM.get_or_init(|| make_room_for_pinning);
         }
         let mut pages = self.pages().lock();
         let Some(span) = pages.adopt(segment) else {
@@ -217,6 +219,13 @@ impl Arena {
         }
         RELEASING.fetch_sub(1, Release);
     }
+}
+
+/// For a buffer that is being pinned in place, which counts against the same limit.
+fn make_room_for_pinning() {
+    reclaim(Reclaim::Pressure);
+    thread::current().flush();
+    Arena(Source::Pinned).make_room();
 }
 
 /// Gives at least `bytes` of free plain memory back to the system, if there is so much.

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use cuheap::{ErrorKind, Kind, Pinned, PinnedInPlace, Queue, Route, kind_of};
-use cuheap_support::{isolated, random};
+use cuheap_support::{isolated, random, sim};
 
 use crate::{MIB, counters};
 
@@ -90,4 +90,31 @@ fn a_buffer_that_is_inline_and_changes_its_answer_stays_pinned() {
     moved.fill(1);
     assert_eq!((moved.len(), kind_of(&moved[99])), (100, Kind::Pinned));
     assert_eq!(*moved.into_inner(), [1; 100]);
+}
+
+#[test]
+fn idle_pinned_memory_makes_room_for_a_buffer() {
+    isolated(&[("CUHEAP_PINNED_LIMIT", "64M")], || {
+        drop(Pinned::<[u8]>::try_uninit(60 * MIB).unwrap());
+        let pinned = PinnedInPlace::new(vec![1u8; 32 * MIB]).unwrap();
+        assert_eq!(kind_of(pinned.as_ptr()), Kind::Pinned);
+    });
+}
+
+#[test]
+fn a_buffer_is_not_freed_while_the_driver_has_it_pinned() {
+    isolated(&[("CUHEAP_SIM", "1")], || {
+        let shared: Arc<[u8]> = vec![1; MIB].into();
+        let pinned = PinnedInPlace::read_only(shared.clone()).unwrap();
+        // What the driver answers in a stream callback.
+        let _fault = sim::fail_nth_call_to("cuMemHostUnregister", 1, 800);
+        drop(pinned);
+        while Arc::strong_count(&shared) > 1 {
+            std::thread::yield_now();
+        }
+        assert_eq!(
+            (sim::pinned_bytes(), counters(Kind::Pinned).reserved),
+            (0, 0)
+        );
+    });
 }
