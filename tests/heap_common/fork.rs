@@ -229,7 +229,9 @@ fn a_child_leaves_alone_a_driver_that_another_library_started() {
         no_child_called_the_driver();
         assert_eq!(large_kind(), Kind::Pinned);
     });
+    // A driver that is only loaded is still the child's to start.
     isolated(&unused_by_parent, || {
-        forked(|| large_kind() == Kind::Pinned, || ());
+        let tries = || large_kind() == Kind::Plain && sim::calls_in_forked_children() > 0;
+        forked(tries, || ());
     });
 }
