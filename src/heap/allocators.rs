@@ -3,8 +3,6 @@
 use std::alloc::Layout;
 use std::ptr::NonNull;
 
-use allocator_api2::alloc::{AllocError, Allocator};
-
 use super::arena::{Arena, Intent};
 use super::span::Span;
 use super::{Pool, allocation, marks, thread};
@@ -78,10 +76,10 @@ impl Supply for Pool {
     }
 }
 
-fn handed_out(addr: Option<usize>, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+fn handed_out<E>(addr: Option<usize>, layout: Layout, error: E) -> Result<NonNull<[u8]>, E> {
     let start = addr.and_then(|addr| NonNull::new(addr as *mut u8));
     Ok(NonNull::slice_from_raw_parts(
-        start.ok_or(AllocError)?,
+        start.ok_or(error)?,
         layout.size(),
     ))
 }
@@ -133,18 +131,20 @@ unsafe fn reshape(
 }
 
 macro_rules! impl_allocator {
-    ($($supply:ty),*) => {$(
+    ($api:ident: $($supply:ty),*) => {const _: () = {
+        use $api::alloc::{AllocError, Allocator};
+    $(
         // SAFETY: blocks fit their layouts, and stay valid until they are freed, whatever becomes
         // of the allocator.
         unsafe impl Allocator for $supply {
             fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 let block = || take(self, layout, Intent::Uninitialised);
-                handed_out(self.admit(layout.size(), block), layout)
+                handed_out(self.admit(layout.size(), block), layout, AllocError)
             }
 
             fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 let block = || take(self, layout, Intent::Zeroed);
-                handed_out(self.admit(layout.size(), block), layout)
+                handed_out(self.admit(layout.size(), block), layout, AllocError)
             }
 
             unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
@@ -158,16 +158,18 @@ macro_rules! impl_allocator {
             unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 // SAFETY: as the caller promises.
                 let change = || unsafe { reshape(self, block, old, new) };
-                handed_out(self.admit(new.size() - old.size(), change), new)
+                handed_out(self.admit(new.size() - old.size(), change), new, AllocError)
             }
 
             unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
                 // SAFETY: as the caller promises.
                 let addr = unsafe { reshape(self, block, old, new) };
-                handed_out(addr.inspect(|_| self.discharge(old.size() - new.size())), new)
+                handed_out(addr.inspect(|_| self.discharge(old.size() - new.size())), new, AllocError)
             }
         }
-    )*};
+    )*};};
 }
 
-impl_allocator!(PinnedAlloc, ManagedAlloc, Pool);
+impl_allocator!(allocator_api2: PinnedAlloc, ManagedAlloc, Pool);
+#[cfg(feature = "allocator-api2-04")]
+impl_allocator!(allocator_api2_04: PinnedAlloc, ManagedAlloc, Pool);

@@ -69,6 +69,15 @@ fn vectors_grow_in_pinned_and_managed_memory() {
     });
 }
 
+#[cfg(feature = "allocator-api2-04")]
+#[test]
+fn the_newer_allocator_trait_is_implemented_too() {
+    let mut vector = allocator_api2_04::vec::Vec::new_in(PinnedAlloc);
+    (0..100_000u32).for_each(|value| vector.push(value));
+    assert_eq!(kind_of(vector.as_ptr()), Kind::Pinned);
+    assert!(vector.into_iter().eq(0..100_000));
+}
+
 #[test]
 fn a_pool_keeps_its_own_limit_and_its_blocks_outlive_it() {
     let pool = Pool::new(Kind::Pinned, 3 * MIB).unwrap();
