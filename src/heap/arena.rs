@@ -352,9 +352,12 @@ impl Arena {
         let suits = len <= old_len && old_len - len <= (len / 4).min(CHUNK);
         if span.class.get().is_none() && !suits {
             let arena = Self::of(span);
-            if arena.pages().lock().resize(span, len).is_none() {
+            let mut pages = arena.pages().lock();
+            let moves = arena != Self::PLAIN && pages.has_better_room(span, len);
+            if moves || pages.resize(span, len).is_none() {
                 return false;
             }
+            drop(pages);
             arena.count_live(shard, span.len.get(), old_len);
             if old_len.saturating_sub(len) >= WORTH_A_JANITOR {
                 janitor::start();

@@ -16,6 +16,8 @@ const PATIENCE: usize = 12;
 /// A larger segment that costs memory was made for one block. Small tenants would keep it from
 /// being released, so it takes only blocks of an eighth of its size or more.
 pub(super) const SHARED_SEGMENT_MAX: usize = 32 << 20;
+/// A growing block is best placed where it can become this many times as long.
+const AMPLE: usize = 16;
 
 /// The sets of free lists, of which the first is searched first. Plain spans are in it if they are
 /// dirty, and so resident already. Others are in it unless their segment was made for a large
@@ -186,11 +188,21 @@ impl Pages {
 
     /// As `take`, from the start of a much longer span, so that the block can grow where it lies.
     pub fn take_with_room(&mut self, len: usize, align: usize) -> Option<&'static Span> {
-        let mut lens = [16, 4, 2]
+        let mut lens = [AMPLE, 4, 2]
             .into_iter()
             .map(|times| len.saturating_mul(times));
         let span = lens.find_map(|room| self.find(room, align, Fit::Resident))?;
         self.carve(span, len, align)
+    }
+
+    /// Whether a block that is growing by leaps to `len` should move to ample room now, while it is
+    /// short, rather than be copied once it has filled the room that it has.
+    pub fn has_better_room(&mut self, span: &Span, len: usize) -> bool {
+        let (old, ample) = (span.len.get(), len.saturating_mul(AMPLE));
+        let free_after = span.after.get().filter(|after| after.is_free());
+        len >= old + old / 2
+            && old + free_after.map_or(0, |after| after.len.get()) < ample
+            && self.find(ample, PAGE, Fit::Resident).is_some()
     }
 
     fn find(&mut self, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {

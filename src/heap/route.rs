@@ -20,8 +20,8 @@ const BACKOFF: u8 = u8::MAX;
 static FIRST_HOME: AtomicU8 = AtomicU8::new(UNSET);
 /// The source of the global heap's pinned memory, once there is such a heap.
 static PINNED_SOURCE: AtomicU8 = AtomicU8::new(Source::Pinned as u8);
-/// The policy is `nomanaged` for good.
-static ALWAYS_PLAIN: AtomicBool = AtomicBool::new(false);
+/// By constructor, once the settings are fixed: the policy's arena, and the least size that it takes.
+static SETTLED: [OnceLock<(Arena, usize)>; 2] = [const { OnceLock::new() }; 2];
 static REFUSING: [AtomicBool; Source::ALL.len()] = [const { AtomicBool::new(false) }; 4];
 /// By source, why it will never serve the global heap.
 static GIVEN_UP: [OnceLock<Refusal>; Source::ALL.len()] = [const { OnceLock::new() }; 4];
@@ -94,12 +94,25 @@ impl Heap {
         let kind = scope.unwrap_or_else(|| kind_by_policy(size));
         // What the runtime allocates before `main` is small and plain, and fixes nothing.
         if scope.is_none() && (size > SMALL_MAX || kind != Kind::Plain) {
-            let policy = settings().fix(Key::Policy).fix(Key::MinSize).policy();
-            if policy == Policy::NoManaged && !ALWAYS_PLAIN.load(Relaxed) {
-                ALWAYS_PLAIN.store(true, Relaxed);
-            }
+            self.settle();
         }
         (kind, self.arena_of(kind, scope.is_some()))
+    }
+
+    #[inline]
+    fn settled(&self) -> &'static OnceLock<(Arena, usize)> {
+        &SETTLED[usize::from(self.driver_visible)]
+    }
+
+    /// Fixes the settings that choose a block's arena.
+    #[inline]
+    fn settle(&self) {
+        if self.settled().get().is_none() {
+            let settings = settings().fix(Key::Policy).fix(Key::MinSize);
+            if let Ok(source) = self.source_of(settings.policy().kind(), false) {
+                let _ = self.settled().set((Arena(source), settings.min_size()));
+            }
+        }
     }
 
     /// Chooses the thread's home arena, and finds how far each constructor may use its cache.
@@ -146,9 +159,19 @@ impl Heap {
     #[inline(never)]
     pub(super) fn allocate_slowly(&self, layout: Layout, intent: Intent) -> *mut u8 {
         let thread = thread::current();
-        if Class::of(layout).is_none() && thread.is_routed() && ALWAYS_PLAIN.load(Relaxed) {
-            let block = Arena::PLAIN.allocate_large(layout, intent, thread.shard());
-            return block.unwrap_or(0) as *mut u8;
+        if let (None, true, Some(&(wanted, least))) =
+            (Class::of(layout), thread.is_routed(), self.settled().get())
+        {
+            let arena = if layout.size() < least {
+                Arena::PLAIN
+            } else {
+                wanted
+            };
+            if !is_refusing(arena)
+                && let Ok(addr) = arena.allocate_large(layout, intent, thread.shard())
+            {
+                return addr as *mut u8;
+            }
         }
         self.allocate_by_route(thread, layout, intent)
     }
@@ -189,8 +212,13 @@ fn probe(arena: Arena) {
         _ => return,
     };
     if let Some(refusal) = outcome.err().filter(|refusal| refusal.is_final()) {
-        let _ = GIVEN_UP[arena.0 as usize].set(refusal);
+        give_up(arena, refusal);
     }
+}
+
+fn give_up(arena: Arena, refusal: Refusal) {
+    let _ = GIVEN_UP[arena.0 as usize].set(refusal);
+    REFUSING[arena.0 as usize].store(true, Relaxed);
 }
 
 #[inline]
@@ -223,7 +251,7 @@ fn allocate_or_back_off(
         return outcome;
     };
     if refusal.is_final() {
-        let _ = GIVEN_UP[arena.0 as usize].set(refusal);
+        give_up(arena, refusal);
         thread::ask_all_to_flush();
     } else if small && refusal != Refusal::Forbidden {
         backoff.set((BACKOFF, refusal));

@@ -90,6 +90,24 @@ fn a_large_block_grows_and_shrinks_where_it_lies() {
 }
 
 #[test]
+fn a_doubling_pinned_block_is_copied_only_while_it_is_short() {
+    isolated(PINNED, || {
+        let bytes_copied = || {
+            let (mut block, mut copied) = (black_box(Vec::<u8>::with_capacity(MIB / 8)), 0);
+            while block.capacity() < 32 * MIB {
+                let (start, len) = (block.as_ptr(), block.capacity());
+                black_box(&mut block).reserve_exact(2 * len);
+                copied += if block.as_ptr() == start { 0 } else { len };
+            }
+            copied
+        };
+        // The first round pins the segments.
+        bytes_copied();
+        assert!(bytes_copied() <= 4 * MIB);
+    });
+}
+
+#[test]
 fn zeroed_memory_is_not_touched() {
     isolated(PLAIN, || {
         let before = resident();
