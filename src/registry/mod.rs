@@ -93,13 +93,14 @@ impl fmt::Debug for Block {
 /// ```
 #[inline]
 pub fn lookup<T: ?Sized>(pointer: *const T) -> Option<Block> {
-    let Some((block, access)) = page_map::block_at(pointer.addr()) else {
-        std::hint::cold_path();
-        return device_at(pointer.addr());
+    // Taken apart, so that the rare path's result does not put the usual one's in memory.
+    let (base, size, access) = match page_map::block_at(pointer.addr()) {
+        Some((block, access)) => (block.start, block.end.wrapping_sub(block.start), access),
+        None => {
+            std::hint::cold_path();
+            let block = device_at(pointer.addr())?;
+            (block.base, block.size, block.access)
+        }
     };
-    Some(Block {
-        base: block.start,
-        size: block.end.wrapping_sub(block.start),
-        access,
-    })
+    Some(Block { base, size, access })
 }
