@@ -124,14 +124,17 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// The requests' memory is borrowed until `copy` has ended.
     pub(super) unsafe fn enter(&mut self, requests: &[Request], counter: Counter) -> Result<Holds> {
-        let mappings = requests.iter().map(|_| None).collect();
         let mut holds = Holds {
             table: self.table,
             counter,
-            mappings,
+            mappings: SmallVec::new(),
         };
+        let mut order = SmallVec::<[usize; 4]>::new();
+        for index in 0..requests.len() {
+            order.push(index);
+            holds.mappings.push(None);
+        }
         // Clauses may name the same data, and their order must not matter.
-        let mut order: SmallVec<[usize; 4]> = (0..requests.len()).collect();
         order.sort_unstable_by_key(|&index| {
             let request = &requests[index];
             (
@@ -143,7 +146,7 @@ impl<'a> Construct<'a> {
         });
         // The mappings that this call has made without an upload, which later clauses may fill.
         let mut blank = SmallVec::<[HostRange; 4]>::new();
-        for index in order {
+        for &index in &order {
             let (request, held) = (&requests[index], &mut holds.mappings[index]);
             // SAFETY: by the caller's promise.
             if request.host.size > 0 && unsafe { self.hold_or_map(request, counter, held) }? {
@@ -295,8 +298,8 @@ impl<'a> Construct<'a> {
                 sum.saturating_add(weight(request))
             })
         };
-        let mut waiting: SmallVec<[_; 4]> =
-            held().filter(|(request, _)| request.downloads).collect();
+        let mut waiting = SmallVec::<[_; 4]>::new();
+        (held().filter(|(request, _)| request.downloads)).for_each(|pair| waiting.push(pair));
         let mut outcome = Ok(());
         // Other threads change the counts during a download, so each round looks at them anew.
         loop {

@@ -49,7 +49,10 @@ impl Table {
     /// mirrors are out of reach and the lock may belong to a thread that is not there.
     #[inline]
     pub(super) fn lock(&self) -> Result<MutexGuard<'_, Entries>> {
-        driver::start().map(|()| lock(&self.0))
+        if !driver::usable() {
+            return Err(driver::Refusal::Closed.into());
+        }
+        Ok(lock(&self.0))
     }
 }
 
