@@ -174,3 +174,30 @@ fn handles_give_the_slice_back_and_may_be_forgotten() -> Result<()> {
         Ok(())
     })
 }
+
+/// The sizes are those of a direct copy, one that ends on the host, a staged one and a snapshot.
+#[test]
+fn a_queued_download_of_any_size_is_whole_when_it_is_handed_back() {
+    under(&[PLAIN, TWINS], |queue| {
+        let other = queue.sibling()?;
+        for len in [16, 48 << 10, 1 << 20, 32 << 20] {
+            let (mut data, scratch) = (vec![1u32; len], vec![0u32; len]);
+            queue.enter(copy_in(&data))?;
+            queue.scope(|up| {
+                other.scope(|down| {
+                    stall(queue, A_WHILE);
+                    let mut data = up.update_device(&mut data)?;
+                    add(queue, &mut data, len, 1)?;
+                    let data = down.update_host(data)?.wait()?;
+                    assert!(data.iter().all(|&value| value == 2), "{len}");
+                    add(queue, data, len, 1)?;
+                    down.exit(copy_out(data))?;
+                    // It would take the freed mirror's memory, if that were free too early.
+                    queue.region(create(&scratch).zeroed(), |_| Ok(()))
+                })
+            })?;
+            assert!(data.iter().all(|&value| value == 3), "{len}");
+        }
+        Ok(())
+    });
+}
