@@ -172,7 +172,10 @@ impl fmt::Display for Report {
                 size(entry.bytes),
                 format!("{:.2?}", entry.time),
                 speed.map_or_else(String::new, |speed| format!("{speed:.2}")),
-                entry.path.clone(),
+                match entry.activity {
+                    Activity::Prefetch => "no copy (the memory is managed)".to_owned(),
+                    _ => entry.path.clone(),
+                },
             ]
         }));
         for (name, (count, bytes, time)) in totals.into_iter().filter(|(_, total)| total.0 > 0) {

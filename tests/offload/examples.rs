@@ -53,7 +53,7 @@ fn saxpy_averages_5_by_the_path_of_its_policy() {
                     "average 5\n",
                     "implicit prefetch",
                     " 2 ",
-                    "total",
+                    "no copy",
                 ];
             }
         };
