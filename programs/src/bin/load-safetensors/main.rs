@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use cudarc::driver::{CudaSlice, CudaStream};
-use cuheap::{Device, Queue};
+use cuheap::Queue;
 use cuheap_programs::Race;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use memmap2::Mmap;
@@ -73,7 +73,7 @@ fn load(queue: &Queue, file: &File, bar: &ProgressBar) -> Result<Weights> {
     let mut tensors = Vec::new();
     for name in header.offset_keys() {
         let (start, end) = infos[&name].data_offsets;
-        let on_gpu = Device::<[u8]>::unwritten(queue, end - start)?;
+        let on_gpu = queue.unwritten::<u8>(end - start)?;
         tensors.push((name, 8 + header_len + start, on_gpu));
     }
     let mut load = queue.load_file(file);
@@ -82,9 +82,8 @@ fn load(queue: &Queue, file: &File, bar: &ProgressBar) -> Result<Weights> {
     }
     bar.set_length(header.data_len() as u64);
     load.run_with_progress(|done, _| bar.set_position(done))?;
-    (tensors.into_iter())
-        .map(|(name, _, on_gpu)| Ok((name, on_gpu.into_cuda_slice()?)))
-        .collect()
+    let weights = tensors.into_iter().map(|(name, _, on_gpu)| (name, on_gpu));
+    Ok(weights.collect())
 }
 
 fn map(file: &File) -> Result<Mmap> {
