@@ -52,7 +52,7 @@ mod offload;
 
 pub use {allocator_api2, bytemuck, cudarc};
 
-pub use backing::{PinError, PinnedInPlace, kind_of};
+pub use backing::{PinnedInPlace, kind_of};
 pub use buffer::{
     Contents, Device, DeviceView, DeviceViewMut, HostBox, HostMemory, Managed, ManagedMemory,
     Pinned, PinnedMemory, Placement, View, ViewMut,
@@ -60,7 +60,7 @@ pub use buffer::{
 pub use config::{Config, Origin, Policy, Setting, Settings, settings};
 pub use counters::{Fallback, Kind, KindStats, Route, Stats, TransferStats};
 pub use driver::Advice;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Failed, Result};
 pub use heap::{
     Heap, ManagedAlloc, Outlook, PinnedAlloc, Pool, PoolStats, advise, configure, managed_scope,
     pinned_scope, plain_scope, stats, trim, validate_heap,
@@ -68,7 +68,7 @@ pub use heap::{
 pub use offload::{InFlight, Input, Launch, Linked, Mapped, MappingInfo, Output, clause};
 pub use registry::{Block, lookup};
 pub use transfer::{
-    Destination, Failed, FileLoad, Owned, Path, Piece, Queue, Rect, Source, Tracked, Transfer,
+    Destination, FileLoad, Owned, Path, Piece, Queue, Rect, Source, Tracked, Transfer,
     TransferScope,
 };
 

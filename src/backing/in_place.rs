@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use super::segment::{SEGMENTS, Segment};
 use super::{Located, locate, pinned, refund};
-use crate::Error;
+use crate::Failed;
 use crate::counters::Kind;
 use crate::driver::{Refusal, Session};
 
@@ -48,7 +48,7 @@ unsafe impl<B: Deref<Target: Sync> + Send, const W: bool> Sync for PinnedInPlace
 
 impl<T: Pod, B: DerefMut<Target = [T]> + Send> PinnedInPlace<B> {
     /// Pins `buffer` for copies in both directions. The error gives the buffer back.
-    pub fn new(buffer: B) -> Result<Self, PinError<B>> {
+    pub fn new(buffer: B) -> Result<Self, Failed<B>> {
         let owner = NonNull::from(Box::leak(Box::new(buffer)));
         // SAFETY: the box was just made, and is borrowed by nothing else.
         Self::pin(owner, NonNull::from(unsafe { &mut **owner.as_ptr() }))
@@ -58,7 +58,7 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> PinnedInPlace<B> {
 impl<T: Pod, B: Deref<Target = [T]> + Send> PinnedInPlace<B, false> {
     /// Pins a buffer that cannot be written, such as a read-only mapping, for uploads. The error
     /// gives the buffer back.
-    pub fn read_only(buffer: B) -> Result<Self, PinError<B>> {
+    pub fn read_only(buffer: B) -> Result<Self, Failed<B>> {
         let owner = NonNull::from(Box::leak(Box::new(buffer)));
         // SAFETY: the box was just made, and is borrowed by nothing else.
         Self::pin(owner, NonNull::from(unsafe { &**owner.as_ptr() }))
@@ -66,7 +66,7 @@ impl<T: Pod, B: Deref<Target = [T]> + Send> PinnedInPlace<B, false> {
 }
 
 impl<T: Pod, B: Deref<Target = [T]> + Send, const WRITABLE: bool> PinnedInPlace<B, WRITABLE> {
-    fn pin(owner: NonNull<B>, slice: NonNull<[T]>) -> Result<Self, PinError<B>> {
+    fn pin(owner: NonNull<B>, slice: NonNull<[T]>) -> Result<Self, Failed<B>> {
         let (addr, len) = (slice.addr().get(), slice.len() * size_of::<T>());
         let mut this = Self {
             owner,
@@ -103,7 +103,7 @@ impl<T: Pod, B: Deref<Target = [T]> + Send, const WRITABLE: bool> PinnedInPlace<
                 this.registered = len;
                 Ok(this)
             }
-            Err(refusal) => Err(PinError {
+            Err(refusal) => Err(Failed {
                 error: refusal.of_request(Kind::Pinned, len),
                 buffer: this.into_inner(),
             }),
@@ -174,31 +174,3 @@ impl<B: Deref<Target: fmt::Debug> + Send, const W: bool> fmt::Debug for PinnedIn
         (**self).fmt(f)
     }
 }
-
-/// A buffer that could not be pinned, and why.
-pub struct PinError<B> {
-    /// Why it could not be pinned.
-    pub error: Error,
-    /// The buffer, unchanged.
-    pub buffer: B,
-}
-
-impl<B> From<PinError<B>> for Error {
-    fn from(failed: PinError<B>) -> Self {
-        failed.error
-    }
-}
-
-impl<B> fmt::Display for PinError<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<B> fmt::Debug for PinError<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
-    }
-}
-
-impl<B> std::error::Error for PinError<B> {}

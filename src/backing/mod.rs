@@ -10,7 +10,7 @@ mod touch;
 mod twin;
 
 pub(crate) use in_place::MAKE_ROOM;
-pub use in_place::{PinError, PinnedInPlace};
+pub use in_place::PinnedInPlace;
 pub(crate) use managed::limit as managed_limit;
 pub(crate) use os::is_stack;
 pub(crate) use segment::{Segment, Source, for_each_segment};

@@ -17,7 +17,7 @@ mod shape;
 mod snapshot;
 mod staging;
 
-pub use api::{Failed, FileLoad, Piece, Rect, Transfer, TransferScope};
+pub use api::{FileLoad, Piece, Rect, Transfer, TransferScope};
 pub use end::{Destination, Owned, Source, Tracked};
 pub use path::Path;
 pub use queue::Queue;

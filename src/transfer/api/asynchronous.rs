@@ -3,13 +3,13 @@
 use std::marker::PhantomData;
 use std::sync::Mutex;
 
-use super::handle::{Failed, Transfer};
+use super::handle::Transfer;
 use super::{require_same_length, whole};
-use crate::Result;
 use crate::order::{Fence, lock};
 use crate::transfer::call::Call;
 use crate::transfer::end::{Destination, Owned, Source, Tracked};
 use crate::transfer::queue::Queue;
+use crate::{Failed, Result};
 
 impl Queue {
     /// Starts a copy of a host buffer, which the handle owns until the copy has ended.

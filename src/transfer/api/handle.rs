@@ -1,13 +1,13 @@
 //! The handle of an asynchronous copy.
 
+use std::fmt;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
-use std::{error, fmt};
 
 use crate::order::{Fence, Work, lock, watcher};
 use crate::transfer::end::Owned;
-use crate::{Error, Result, driver};
+use crate::{Failed, Result, driver};
 
 /// A copy that is under way, and the host buffer `B` that it holds until it has ended.
 ///
@@ -128,32 +128,3 @@ impl<B> fmt::Debug for Transfer<B> {
         f.debug_struct("Transfer").finish_non_exhaustive()
     }
 }
-
-/// The error of an asynchronous copy, with the buffer that it had been given. `?` turns it into
-/// an [`Error`].
-pub struct Failed<B> {
-    /// What went wrong.
-    pub error: Error,
-    /// The buffer, which nothing uses any more. A destination may be partly written.
-    pub buffer: B,
-}
-
-impl<B> From<Failed<B>> for Error {
-    fn from(failed: Failed<B>) -> Self {
-        failed.error
-    }
-}
-
-impl<B> fmt::Debug for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
-    }
-}
-
-impl<B> fmt::Display for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, f)
-    }
-}
-
-impl<B> error::Error for Failed<B> {}

@@ -11,7 +11,7 @@ mod prefetch;
 
 pub use asynchronous::TransferScope;
 pub use file::FileLoad;
-pub use handle::{Failed, Transfer};
+pub use handle::Transfer;
 pub use pieces::{Piece, Rect};
 
 use super::end::End;
