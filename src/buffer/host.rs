@@ -69,7 +69,8 @@ pub struct HostBox<T: ?Sized, M: HostMemory> {
     /// The size of `value`, which can thus be known without touching it.
     size: usize,
     owner: ManuallyDrop<Owner>,
-    uses: Uses,
+    /// Dropped by `retire`, which keeps its code out of the common drop.
+    uses: ManuallyDrop<Uses>,
     pub(super) kernel_address: KernelAddress,
     _marker: PhantomData<(M, T)>,
 }
@@ -105,7 +106,7 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
             value,
             size,
             owner: ManuallyDrop::new(owner),
-            uses,
+            uses: ManuallyDrop::new(uses),
             kernel_address: KernelAddress::default(),
             _marker: PhantomData,
         }
@@ -117,7 +118,7 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never used or dropped again.
         let owner = unsafe { ManuallyDrop::take(&mut this.owner) };
-        (this.value, this.size, owner, mem::take(&mut this.uses))
+        (this.value, this.size, owner, mem::take(&mut *this.uses))
     }
 
     /// # Safety
@@ -312,15 +313,17 @@ impl<T: ?Sized, M: HostMemory> DerefMut for HostBox<T, M> {
 }
 
 impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
-    /// Drops a box that queued work may still use.
-    #[cold]
+    /// Drops a box that a queue has seen, or that is a piece of another.
+    #[inline(never)]
     fn retire(&mut self, owner: Owner) {
+        let mut uses = mem::take(&mut *self.uses);
+        let wait = || uses.wait(self.bytes(), Access::Write);
         if !mem::needs_drop::<T>() {
-            let work = self.uses.take();
+            let work = uses.take();
             if !work.is_empty() {
                 watcher::release_after(work, owner);
             }
-        } else if self.wait().or_else(|_| self.wait()).is_ok() {
+        } else if wait().or_else(|_| wait()).is_ok() {
             // SAFETY: nothing uses the value any more.
             unsafe { ptr::drop_in_place(self.value.as_ptr()) };
         } else {
@@ -333,12 +336,13 @@ impl<T: ?Sized, M: HostMemory> Drop for HostBox<T, M> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let owner = unsafe { ManuallyDrop::take(&mut self.owner) };
-        if self.uses.may_conflict(Access::Write) {
-            return self.retire(owner);
+        match unsafe { ManuallyDrop::take(&mut self.owner) } {
+            // SAFETY: nothing has ever used the value, and the allocation is freed after it.
+            Owner::Whole(_allocation) if self.uses.is_blank() => unsafe {
+                ptr::drop_in_place(self.value.as_ptr());
+            },
+            owner => self.retire(owner),
         }
-        // SAFETY: nothing uses the value, and `owner` frees it afterwards.
-        unsafe { ptr::drop_in_place(self.value.as_ptr()) };
     }
 }
 

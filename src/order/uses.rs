@@ -92,6 +92,12 @@ struct Record {
 }
 
 impl Uses {
+    /// Whether nothing was ever recorded, so that it owns no memory.
+    #[inline]
+    pub(crate) fn is_blank(&self) -> bool {
+        self.0.get().is_none()
+    }
+
     /// Whether some remembered work may conflict with `access`.
     #[inline]
     pub(crate) fn may_conflict(&self, access: Access) -> bool {
@@ -190,7 +196,9 @@ impl Uses {
     /// Takes the work that may still be running. No driver call.
     pub(crate) fn take(&mut self) -> Vec<Work> {
         let mut list = Vec::new();
-        self.edit(|all| list = std::mem::take(all));
+        if !self.is_blank() {
+            self.edit(|all| list = std::mem::take(all));
+        }
         let work = list.into_iter().map(|old| old.work);
         work.filter(|work| !work.has_passed()).collect()
     }

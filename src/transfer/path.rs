@@ -121,9 +121,19 @@ pub(crate) enum Timing {
     Queued,
 }
 
-pub(super) fn choose(ends: Ends, size: usize, contiguous: bool, timing: Timing) -> Path {
-    // The driver's copy of pageable memory blocks, and costs microseconds for each run.
-    let suits_driver = size < STAGING_THRESHOLD && contiguous && timing == Timing::Blocking;
+/// The size from which pageable memory is staged by us, and not left to the driver.
+pub(super) fn staging_threshold(timing: Timing, source_is_ready: bool) -> usize {
+    match timing {
+        Timing::Blocking => STAGING_THRESHOLD,
+        // The driver reads a source of up to 64 KiB at once, and returns. Otherwise it may block.
+        Timing::Queued if source_is_ready => (64 << 10) + 1,
+        Timing::Queued => 0,
+    }
+}
+
+pub(super) fn choose(ends: Ends, size: usize, contiguous: bool, staging_threshold: usize) -> Path {
+    // The driver's copy costs microseconds for each run.
+    let suits_driver = size < staging_threshold && contiguous;
     match ends {
         _ if size == 0 => Path::Empty,
         Ends::Hosts => Path::HostToHost,

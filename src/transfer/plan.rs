@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::end::End;
-use super::path::{Ends, HostKind, Path, Timing, choose};
+use super::end::{End, Keeper};
+use super::path::{Ends, HostKind, Path, Timing, choose, staging_threshold};
 use super::shape::{Direction, Rows, Shape};
 use crate::backing::{self, Located, TwinLease};
 use crate::order::Gpu;
@@ -64,8 +64,9 @@ impl Plan {
                 Span::Link(direction)
             }
         };
+        let threshold = staging_threshold(timing, matches!(src.keeper, Keeper::Nobody));
         let legs = parts.into_iter().map(|(ends, shape): (Ends, Shape)| Leg {
-            path: choose(ends, shape.size(), shape.contiguous().is_some(), timing),
+            path: choose(ends, shape.size(), shape.contiguous().is_some(), threshold),
             shape,
         });
         Ok(Self {
