@@ -134,12 +134,6 @@ impl Call<'_> {
         host: &mut HostEnd,
     ) -> Result<()> {
         let stream = self.stream();
-        // With no help, staging is slower than the driver.
-        if (leg.path, timing) == (Path::Pageable, Timing::Blocking)
-            && (leg.shape.contiguous()).is_some_and(|run| !staging::would_help(run.len))
-        {
-            leg.path = Path::Small;
-        }
         let tape = || Tape::new(leg.shape.clone());
         // SAFETY: every arm only passes the caller's promise on.
         unsafe {

@@ -148,7 +148,7 @@ fn partly_registered_ranges_are_split() {
 
 #[test]
 fn a_registration_is_not_remembered_after_it_has_gone() {
-    let (queue, bytes) = (queue(), random::bytes(1, 2 * MIB));
+    let (queue, bytes) = (queue(), random::bytes(1, MIB));
     let registration = Registration::new(&queue, &bytes);
     let mut on_gpu = queue.upload(&bytes).unwrap();
     assert_eq!(queue.last_path(), Some(Path::PinnedElsewhere));

@@ -42,17 +42,6 @@ fn helpers_start_on_first_need_and_sleep_when_idle() {
 }
 
 #[test]
-fn a_lone_small_copy_is_left_to_the_driver() {
-    alone(|queue| {
-        let bytes = random::bytes(1, MIB);
-        let on_gpu = queue.upload(&bytes).unwrap();
-        assert_eq!(queue.last_path(), Some(Path::Small));
-        assert_eq!((helpers(), most_pinned()), (vec![], 0));
-        assert_same(&queue.download(&on_gpu).unwrap(), &bytes);
-    });
-}
-
-#[test]
 fn a_process_on_one_core_gets_no_helpers() {
     alone(|queue| {
         // SAFETY: the set is plain data, and has the size given.
@@ -122,7 +111,7 @@ fn stalled_streams_leave_lanes_for_a_blocking_copy() {
             .iter()
             .map(|_| Device::unwritten(&free, 256 * KIB).unwrap())
             .collect();
-        let mut spare = Device::unwritten(&free, 2 * MIB).unwrap();
+        let mut spare = Device::unwritten(&free, MIB).unwrap();
         stall(&slow[0], 2 * LONG);
         let stalled = slow[0].stream().record_event(None).unwrap();
         std::thread::scope(|scope| {
@@ -131,7 +120,7 @@ fn stalled_streams_leave_lanes_for_a_blocking_copy() {
                 scope.spawn(|| queue.upload_async(vec![1u8; 256 * KIB], target).unwrap());
             }
             std::thread::sleep(5 * BRIEF);
-            free.copy(&vec![2u8; 2 * MIB], &mut spare).unwrap();
+            free.copy(&vec![2u8; MIB], &mut spare).unwrap();
             assert_eq!(free.last_path(), Some(Path::Pageable));
             assert!(!stalled.is_complete());
         });
@@ -184,12 +173,12 @@ fn staging_keeps_within_the_pinned_limit() {
 fn staging_resumes_once_the_driver_pins_again() {
     alone_with(&[("CUHEAP_SIM_MAX_PIN_BYTES", "0")], || {
         let queue = queue();
-        round_trip(&queue, 1, 2 * MIB);
+        round_trip(&queue, 1, MIB);
         assert_eq!(queue.last_path(), Some(Path::NoStagingMemory));
         sim::refuse_pins_above(usize::MAX);
         eventually("a copy is staged", || {
             std::thread::sleep(Duration::from_millis(100));
-            round_trip(&queue, 2, 2 * MIB);
+            round_trip(&queue, 2, MIB);
             queue.last_path() == Some(Path::Pageable)
         });
         cuheap::trim();

@@ -104,7 +104,7 @@ impl Queue {
     }
 
     /// The path that [`copy`](Self::copy) would take between these ends, if staging memory can be
-    /// had and, under 2 MiB, its threads are awake. Nothing is copied.
+    /// had. Nothing is copied.
     pub fn path<S, D>(&self, src: &S, dst: &D) -> Result<Path>
     where
         S: ?Sized + Source,

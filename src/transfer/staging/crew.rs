@@ -23,7 +23,7 @@ const SPIN: Duration = Duration::from_micros(300);
 /// A job of this size outlasts the waking of the helpers.
 const WORTH_WAKING: usize = 2 << 20;
 /// A job that begins this soon after another is taken for one of a series.
-const SERIES_GAP: Duration = Duration::from_micros(600);
+const SERIES_GAP: Duration = Duration::from_millis(1);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -109,9 +109,9 @@ impl Drop for Posted<'_> {
     }
 }
 
-/// Whether helpers would speed up a job of `size` bytes that begins now. A sleeping core takes longer
-/// to wake than a small job takes, so such a job gains only as one of a series.
-pub(in crate::transfer) fn would_help(size: usize) -> bool {
+/// How many of `wanted` helpers to ask for on a job of `size` bytes. A sleeping core takes longer to
+/// wake than a small job takes, so such a job goes alone, unless it looks like one of a series.
+pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
     static LAST_JOB: AtomicCell<Option<Instant>> = AtomicCell::new(None);
     let now = Instant::now();
     let is_in_series = LAST_JOB
@@ -122,12 +122,11 @@ pub(in crate::transfer) fn would_help(size: usize) -> bool {
         .get()
         .and_then(|all| all.first())
         .is_some_and(is_awake);
-    size >= WORTH_WAKING || is_in_series || has_help
-}
-
-/// How many of `wanted` helpers to ask for on a job of `size` bytes.
-pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
-    if would_help(size) { wanted } else { 0 }
+    if size >= WORTH_WAKING || is_in_series || has_help {
+        wanted
+    } else {
+        0
+    }
 }
 
 /// Offers `work` to as many as `wanted` helpers while `body` runs.

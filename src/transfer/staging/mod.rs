@@ -10,7 +10,6 @@ mod streamed;
 mod tally;
 
 pub(super) use blocking::run;
-pub(super) use crew::would_help;
 pub(super) use ring::SLOTS;
 pub(super) use streamed::{HostEnd, queue, queue_on_host};
 
