@@ -76,17 +76,22 @@ impl Call<'_> {
             // Not a release, which a failure would leak: every later fork would wait for it.
             watcher::after(fence.clone(), move || drop(plan.leases));
         }
-        if held.size() == 0 {
+        let pinned = held.size();
+        if pinned == 0 {
             return Ok(fence);
         }
-        self.queue().pace(fence.clone(), held.size());
-        if let HostEnd::Exclusive(Some(epilogue)) = host {
-            return Ok(fence.then(Box::new(move || {
+        let fence = match host {
+            HostEnd::Exclusive(Some(epilogue)) => fence.then(Box::new(move || {
                 epilogue();
                 drop(held);
-            })));
-        }
-        watcher::release_after(vec![Work::Fenced(fence.clone())], held);
+            })),
+            _ => {
+                watcher::release_after(vec![Work::Fenced(fence.clone())], held);
+                fence
+            }
+        };
+        // The fence that frees the memory, so that waiting for it also runs any epilogue.
+        self.queue().pace(fence.clone(), pinned);
         Ok(fence)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cuheap::{Device, Kind, Path, Queue, stats};
+use cuheap::{Device, Kind, Path, Pinned, Queue, stats};
 use cuheap_support::{random, sim};
 
 use crate::common::*;
@@ -151,6 +151,24 @@ fn more_callers_than_lanes_take_turns() {
             }
         });
         assert!(most_pinned() <= 64 * MIB, "{}", stats());
+    });
+}
+
+#[test]
+fn small_downloads_that_nobody_waits_for_take_bounded_pinned_memory() {
+    alone(|queue| {
+        let bytes = random::bytes(1, MIB);
+        let on_gpu = Device::from_slice(&queue, &Pinned::from_slice(&bytes)).unwrap();
+        let mut targets = vec![0u8; 300 * MIB];
+        let all = queue.scope(|scope| {
+            let mut chunks = targets.chunks_mut(MIB);
+            chunks.try_for_each(|chunk| scope.download(&on_gpu, chunk).map(drop))
+        });
+        all.unwrap();
+        assert!(most_pinned() <= 128 * MIB, "{}", stats());
+        for chunk in targets.chunks(MIB) {
+            assert_same(chunk, &bytes);
+        }
     });
 }
 
