@@ -125,9 +125,9 @@ impl Queue {
     /// Puts this queue's later work behind all that `other` has queued so far. The host does not
     /// wait.
     pub fn wait_for(&self, other: &Queue) -> Result<()> {
-        let call = Call::begin(self)?;
+        // Not nested: the inner call would take the outer one's context for the program's own.
         let fence = Call::begin(other)?.stream().fence()?;
-        call.stream().wait_for(&fence)
+        Call::begin(self)?.stream().wait_for(&fence)
     }
 
     pub(crate) fn line(&self) -> &Arc<Stream> {
