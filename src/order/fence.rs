@@ -176,6 +176,12 @@ impl Fence {
         }
     }
 
+    /// Waits for every one of `fences`, so that an error leaves no work running either, and returns
+    /// the first error.
+    pub(crate) fn wait_all(fences: &[Self]) -> Result<()> {
+        fences.iter().map(Self::wait).fold(Ok(()), Result::and)
+    }
+
     /// Whether the work ran on `stream`, so that later work there comes after it anyway.
     pub(crate) fn is_on(&self, stream: &Stream) -> bool {
         self.stream().is_some() && self.stream() == stream.id()

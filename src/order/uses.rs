@@ -162,9 +162,8 @@ impl Uses {
     #[cold]
     fn wait_slow(&self, bytes: Range<u64>, access: Access) -> Result<()> {
         self.wait_for_unseen(&bytes, access)?;
-        // Every fence is waited for, so that an error leaves no work running either.
         let fences = self.fences(&bytes, access, None)?;
-        let outcome = fences.iter().map(Fence::wait).fold(Ok(()), Result::and);
+        let outcome = Fence::wait_all(&fences);
         self.edit(|list| list.retain(|old| !old.work.has_passed()));
         outcome
     }

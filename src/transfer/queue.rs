@@ -107,8 +107,7 @@ impl Queue {
     pub fn synchronize(&self) -> Result<()> {
         let call = Call::begin(self)?;
         let errands = lock(&self.0.errands).clone();
-        let outcome = call.stream().synchronize();
-        let outcome = errands.iter().map(Fence::wait).fold(outcome, Result::and);
+        let outcome = call.stream().synchronize().and(Fence::wait_all(&errands));
         lock(&self.0.errands).retain(|fence| fence.poll() == Ok(false));
         outcome
     }

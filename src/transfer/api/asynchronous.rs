@@ -126,7 +126,7 @@ impl Started {
     /// Waits for all of it, and returns the first error.
     pub(crate) fn wait(&self) -> Result<()> {
         let fences = std::mem::take(&mut *lock(&self.0));
-        fences.iter().map(Fence::wait).fold(Ok(()), Result::and)
+        Fence::wait_all(&fences)
     }
 }
 

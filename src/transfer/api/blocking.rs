@@ -1,13 +1,11 @@
 //! Copies that have ended when they return.
 
 use std::mem::MaybeUninit;
-use std::ptr;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, result};
 
 use super::{require_same_length, whole};
-use crate::backing::{self, Located};
 use crate::buffer::{Pinned, allocate_slice};
 use crate::order::Access;
 use crate::transfer::call::Call;
@@ -15,6 +13,7 @@ use crate::transfer::end::{Destination, End, Source};
 use crate::transfer::path::{Path, Timing};
 use crate::transfer::plan::Plan;
 use crate::transfer::queue::Queue;
+use crate::transfer::staging;
 use crate::{Error, ErrorKind, Result};
 
 impl Queue {
@@ -65,7 +64,7 @@ impl Queue {
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
         let room = End::host(&raw mut elements.spare_capacity_mut()[..len], Access::Write);
-        ask_for_huge_pages(&room);
+        staging::ask_for_huge_pages(room.address as usize, room.size);
         call.copy_whole(&src.as_end(self.stream()), &room)?;
         // SAFETY: the copy wrote every element, and any bytes are a `Pod` value.
         unsafe { elements.set_len(len) };
@@ -151,16 +150,4 @@ fn whole_elements<T>(bytes: &[u8]) -> Result<usize> {
         ErrorKind::LengthMismatch,
         format_args!("{len} bytes are not a whole number of {size}-byte elements"),
     ))
-}
-
-/// Page faults are most of the cost of filling a new `Vec` from another allocator.
-fn ask_for_huge_pages(room: &End) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let start = (room.address as usize).next_multiple_of(HUGE_PAGE);
-    let end = (room.address as usize + room.size) / HUGE_PAGE * HUGE_PAGE;
-    if start < end && matches!(backing::locate(start), Located::Unknown) {
-        let start_ptr = ptr::without_provenance_mut(start);
-        // SAFETY: this advice changes no contents.
-        unsafe { libc::madvise(start_ptr, end - start, libc::MADV_HUGEPAGE) };
-    }
 }

@@ -10,6 +10,7 @@ mod streamed;
 mod tally;
 
 pub(super) use blocking::run;
+pub(super) use populate::ask_for_huge_pages;
 pub(super) use ring::SLOTS;
 pub(super) use streamed::{HostEnd, queue, queue_on_host};
 

@@ -3,24 +3,40 @@
 //! Helpers copy neighbouring pieces, so they would all stop at the same huge page while one of them
 //! clears it. Giving each its own pages first is several times quicker.
 
+use std::ops::Range;
 use std::ptr;
 
 use super::crew;
+use crate::backing::{self, Located};
 use crate::config::machine;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// A smaller destination has too few huge pages to share out.
 const THRESHOLD: usize = 4 * HUGE_PAGE;
 
+/// The addresses of the huge pages that lie wholly within `len` bytes at `address`.
+fn huge_pages_in(address: usize, len: usize) -> Range<usize> {
+    address.next_multiple_of(HUGE_PAGE)..(address + len) / HUGE_PAGE * HUGE_PAGE
+}
+
+/// Page faults are most of the cost of filling a new `Vec` from another allocator.
+pub(in crate::transfer) fn ask_for_huge_pages(address: usize, len: usize) {
+    let pages = huge_pages_in(address, len);
+    if !pages.is_empty() && matches!(backing::locate(pages.start), Located::Unknown) {
+        let start = ptr::without_provenance_mut(pages.start);
+        // SAFETY: this advice changes no contents.
+        unsafe { libc::madvise(start, pages.len(), libc::MADV_HUGEPAGE) };
+    }
+}
+
 /// Faults in the `len` bytes at `address` if they look untouched. It changes no contents.
 pub(super) fn if_fresh(address: usize, len: usize) {
     if len < THRESHOLD || is_resident(address + len / 2) {
         return;
     }
-    let first = address.next_multiple_of(HUGE_PAGE);
-    let count = (address + len - first) / HUGE_PAGE;
-    crew::for_each(count, usize::MAX, &|index| {
-        let page = ptr::without_provenance_mut(first + index * HUGE_PAGE);
+    let pages = huge_pages_in(address, len);
+    crew::for_each(pages.len() / HUGE_PAGE, usize::MAX, &|index| {
+        let page = ptr::without_provenance_mut(pages.start + index * HUGE_PAGE);
         // SAFETY: it only maps pages. If it fails, the copy takes the faults.
         unsafe { libc::madvise(page, HUGE_PAGE, libc::MADV_POPULATE_WRITE) };
     });
