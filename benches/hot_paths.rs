@@ -1,5 +1,5 @@
 //! The calls that take nanoseconds, for comparing one revision with another. The comparisons with
-//! peers are in `benchmarks/`.
+//! peers are in `crates/bench`.
 
 use std::hint::black_box;
 

@@ -26,7 +26,7 @@ fn saxpy(queue: &Queue, kernel: &CudaFunction, a: f32, x: &[f32], y: &mut [f32])
 
 pub(crate) fn main() -> Result<()> {
     let queue = Queue::open(0)?;
-    let kernel = kernels::load(queue.context(), "saxpy"); // from support/kernels/basic.cu
+    let kernel = kernels::load(queue.context(), "saxpy"); // from crates/support/kernels/basic.cu
     let policy = cuheap::settings().policy();
     println!("running on {}, policy {policy}", platform());
     profile::start();
