@@ -28,6 +28,7 @@
 //! Everything but the heap's policy works under any global allocator. The manual is in `docs/`.
 
 // Leaves, for every layer.
+mod base;
 mod config;
 mod counters;
 mod error;
@@ -52,13 +53,14 @@ mod offload;
 
 pub use {allocator_api2, bytemuck, cudarc};
 
-pub use backing::{PinnedInPlace, kind_of};
+pub use backing::kind_of;
+pub use base::{Fallback, Kind, Route};
 pub use buffer::{
     Contents, Device, DeviceView, DeviceViewMut, HostBox, HostMemory, Managed, ManagedMemory,
-    Pinned, PinnedMemory, Placement, View, ViewMut,
+    Pinned, PinnedInPlace, PinnedMemory, Placement, View, ViewMut,
 };
 pub use config::{Config, Origin, Policy, Setting, Settings, settings};
-pub use counters::{Fallback, Kind, KindStats, Route, Stats, TransferStats};
+pub use counters::{KindStats, Stats, TransferStats};
 pub use driver::Advice;
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use heap::{

@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 
-use super::{charge, refund};
+use super::limit;
+use crate::base::Kind;
 use crate::config::{Key, settings};
-use crate::counters::Kind;
 use crate::driver::{self, Refusal, Session};
 use crate::registry::CHUNK;
 
@@ -15,6 +15,7 @@ pub(crate) fn limit() -> Result<usize, Refusal> {
     match (settings().managed_limit(), FREE_AT_FIRST.get()) {
         (Some(0), _) => Err(Refusal::Limit {
             kind: Kind::Managed,
+            wanted: 0,
             held: 0,
             limit: 0,
         }),
@@ -29,10 +30,12 @@ pub(crate) fn limit() -> Result<usize, Refusal> {
 /// Gives the driver's allocation, in which `len` bytes lie at the first chunk boundary, and its GPU.
 pub(super) fn obtain(len: usize) -> Result<(usize, usize), Refusal> {
     settings().fix(Key::ManagedLimit);
-    charge(Kind::Managed, len, limit()?)?;
-    // The driver promises no alignment. The padding is never touched, so it holds no memory.
-    let padded = len.saturating_add(CHUNK);
-    Session::open()
-        .and_then(|session| Ok((session.allocate_managed(padded)?, session.ordinal)))
-        .inspect_err(|_| refund(Kind::Managed, len))
+    limit::within(limit()?, Kind::Managed, len, || {
+        let session = Session::open()?;
+        // The driver promises no alignment. The padding is never touched, so it holds no memory.
+        Ok((
+            session.allocate_managed(len.saturating_add(CHUNK))?,
+            session.ordinal,
+        ))
+    })
 }

@@ -1,5 +1,4 @@
-//! Mappings and threads, straight from the system. memmap2 cannot place or move a mapping, and
-//! `std`'s threads allocate.
+//! Mappings, straight from the system. memmap2 cannot place or move a mapping.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -12,11 +11,12 @@ use crate::registry::CHUNK;
 
 pub(super) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+const MOVE_TO: c_int = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
 
 /// A mapping that starts on a chunk, and is unmapped on drop unless it is kept.
-pub(super) struct Mapping(Range<usize>);
+pub(super) struct OsMapping(Range<usize>);
 
-impl Mapping {
+impl OsMapping {
     /// Zeroed private memory, on huge pages where the system gives them.
     pub fn anonymous(len: usize) -> Result<Self, Refusal> {
         let mapping = Self::new(len, READ_WRITE, ANONYMOUS, -1)?;
@@ -40,6 +40,17 @@ impl Mapping {
         let mapping = Self(base..base + len);
         map(base, len, access, flags | libc::MAP_FIXED, file)?;
         Ok(mapping)
+    }
+
+    /// A second view of the pages of this mapping, which is shared.
+    pub fn duplicate(&self) -> Result<Self, Refusal> {
+        let (from, len) = (self.0.start as *mut c_void, self.0.len());
+        let view = Self::new(len, libc::PROT_NONE, ANONYMOUS, -1)?;
+        // SAFETY: with an old length of 0 nothing is unmapped but the target, which is ours and unused.
+        match unsafe { libc::mremap(from, 0, len, MOVE_TO, view.0.start) } {
+            libc::MAP_FAILED => Err(Refusal::system("mremap")),
+            _ => Ok(view),
+        }
     }
 
     /// Takes back a mapping that was kept.
@@ -78,9 +89,8 @@ impl Mapping {
     /// What is there is ours and holds the same bytes, or nothing is there.
     pub unsafe fn move_to(self, base: usize) -> Result<(), Self> {
         let (from, len) = (self.0.start as *mut c_void, self.0.len());
-        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-        // SAFETY: as the caller promises.
-        if unsafe { libc::mremap(from, len, len, flags, base) } == libc::MAP_FAILED {
+        // SAFETY: the mapping is ours to move, and whoever uses `base` finds the same bytes there.
+        if unsafe { libc::mremap(from, len, len, MOVE_TO, base) } == libc::MAP_FAILED {
             return Err(self);
         }
         self.keep();
@@ -88,7 +98,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for OsMapping {
     fn drop(&mut self) {
         if !self.0.is_empty() {
             // SAFETY: the range is ours, and nothing uses it any more.
@@ -120,7 +130,7 @@ pub(crate) unsafe fn purge(range: Range<usize>) {
     let page = page_size();
     let start = range.start.next_multiple_of(page).min(range.end);
     let end = (range.end / page * page).max(start);
-    // SAFETY: as the caller promises.
+    // SAFETY: all three parts lie within the range, which is mapped and whose bytes nobody needs.
     unsafe {
         // The kernel refuses for pages that the program has locked.
         if libc::madvise(start as *mut c_void, end - start, libc::MADV_DONTNEED) != 0 {
@@ -131,33 +141,14 @@ pub(crate) unsafe fn purge(range: Range<usize>) {
     }
 }
 
-/// Starts a thread that takes no signals, without using Rust's allocator.
+/// Makes any access to `range` fault, and keeps other mappings out of it.
 ///
 /// # Safety
-/// `main` is sound to run with `argument` until the thread ends.
-pub(super) unsafe fn spawn(
-    main: extern "C" fn(*mut c_void) -> *mut c_void,
-    argument: *mut c_void,
-) -> Option<libc::pthread_t> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let mut thread = MaybeUninit::uninit();
-    // SAFETY: each out-parameter is written before it is read. The thread inherits the mask.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let code = libc::pthread_create(thread.as_mut_ptr(), std::ptr::null(), main, argument);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
-        (code == 0).then(|| thread.assume_init())
-    }
-}
-
-/// As [`spawn`], for a thread that nobody joins. Says whether it started.
-///
-/// # Safety
-/// `main` is sound to run with a null argument, at any time.
-pub(crate) unsafe fn spawn_detached(main: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
-    // SAFETY: as the caller promises.
-    unsafe { spawn(main, null_mut()).is_some_and(|thread| libc::pthread_detach(thread) == 0) }
+/// The range is ours, and its bytes are not needed.
+pub(super) unsafe fn wall_off(range: Range<usize>) {
+    let (start, flags) = (range.start as *mut c_void, ANONYMOUS | libc::MAP_FIXED);
+    // SAFETY: this replaces only the range, which the caller gives up.
+    unsafe { libc::mmap(start, range.len(), libc::PROT_NONE, flags, -1, 0) };
 }
 
 /// Whether `addr` is on the calling thread's stack.

@@ -9,7 +9,6 @@ use std::{mem, ptr};
 use cudarc::driver::{CudaSlice, result, sys};
 
 use super::Region;
-use crate::heap::Reclaim;
 use crate::order::{Access, Gpu, PerGpu, Stream, Uses, Work, watcher};
 use crate::{Error, ErrorKind, Result, driver, registry};
 
@@ -114,7 +113,7 @@ fn allocate<T>(stream: &Stream, len: usize, holder: Holder) -> Result<(u64, usiz
     if let Some(block) = attempt()? {
         return Ok(block);
     }
-    watcher::reclaim(Reclaim::Pressure);
+    watcher::reclaim(true);
     attempt()?.ok_or_else(|| {
         let (free, total) = result::mem_get_info().unwrap_or_default();
         Error::new(

@@ -15,15 +15,13 @@ use super::{
     Contents, Device, DeviceView, DeviceViewMut, HasRegion, HostBox, HostMemory, Region, View,
     ViewMut,
 };
-use crate::backing::{self, Located};
+use crate::backing::{self, Ask};
 use crate::order::{Access, Gpu, Stream, Work};
 
 /// The address by which a GPU reaches `region`.
 fn gpu_address(region: &Region) -> u64 {
-    if region.home.is_none()
-        && let Located::Pinned { dma, .. } = backing::locate(region.address as usize)
-    {
-        return dma;
+    if region.home.is_none() {
+        return backing::classify(region.address, 1, Ask::Registry).driver_address(region.address);
     }
     region.address
 }

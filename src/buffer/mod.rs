@@ -4,6 +4,7 @@ mod device;
 mod device_memory;
 mod host;
 mod host_construct;
+mod in_place;
 mod interop;
 mod region;
 mod view;
@@ -11,6 +12,7 @@ mod view;
 pub use device::Device;
 pub use host::{HostBox, HostMemory, Managed, ManagedMemory, Pinned, PinnedMemory};
 pub use host_construct::Placement;
+pub use in_place::PinnedInPlace;
 pub use region::Contents;
 pub use view::{DeviceView, DeviceViewMut, View, ViewMut};
 

@@ -3,7 +3,9 @@
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::Ordering;
 
-use super::{KEYS, Key, Origin, Settings, Slot, parse, say};
+use super::format::{self, Format};
+use super::{Key, Origin, Settings, Stored};
+use crate::base::say;
 
 const PREFIX: &[u8] = b"CUHEAP_";
 
@@ -37,14 +39,14 @@ pub(super) fn read_into(settings: &Settings) {
         if !ours || text.is_empty() {
             continue;
         }
-        let nearest = KEYS
+        let nearest = Key::ALL
             .iter()
-            .map(|&(key, known)| (edits(name, known.as_bytes()), key, known))
+            .map(|&key| (edits(name, key.name().as_bytes()), key, key.name()))
             .min_by_key(|&(edits, ..)| edits);
         match nearest {
             Some((_, key, known)) if name == known.as_bytes() => {
                 if let Some(value) = value_of(key, known, text) {
-                    let word = Slot::pack(value, Origin::Environment);
+                    let word = Stored::pack(value, Origin::Environment);
                     settings.0[key as usize].0.store(word, Ordering::Release);
                 }
             }
@@ -58,11 +60,13 @@ pub(super) fn read_into(settings: &Settings) {
     }
 }
 
-fn value_of(key: Key, name: &str, text: &[u8]) -> Option<u64> {
-    if key == Key::Trace && str::from_utf8(text).ok().and_then(parse::switch) == Some(false) {
+fn value_of(key: Key, name: &str, text: &[u8]) -> Option<usize> {
+    if key.format() == Format::File
+        && str::from_utf8(text).ok().and_then(format::switch) == Some(false)
+    {
         return None;
     }
-    key.parse(text).or_else(|| {
+    key.format().parse(text).or_else(|| {
         // Whoever set this limit wanted one, so a slip must not lift it.
         let forbids = key == Key::ManagedLimit;
         let outcome = if forbids {
@@ -73,7 +77,7 @@ fn value_of(key: Key, name: &str, text: &[u8]) -> Option<u64> {
         say(format_args!(
             "{name}=\"{}\" is not valid: it takes {}; {outcome}",
             text[..text.len().min(80)].escape_ascii(),
-            key.takes()
+            key.format()
         ));
         forbids.then_some(0)
     })

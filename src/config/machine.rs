@@ -6,17 +6,63 @@ use std::io::{Cursor, Read, Write};
 use std::os::fd::FromRawFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+/// Where one version of cgroups keeps its figures on memory.
+struct MemoryFiles {
+    controller: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    /// The lines of `memory.stat` that count the page cache, which the kernel can drop.
+    cache: [&'static str; 2],
+}
+
+const MEMORY_FILES: [MemoryFiles; 2] = [
+    MemoryFiles {
+        controller: "",
+        limit: "memory.max",
+        usage: "memory.current",
+        cache: ["active_file", "inactive_file"],
+    },
+    MemoryFiles {
+        controller: "memory",
+        limit: "memory.limit_in_bytes",
+        usage: "memory.usage_in_bytes",
+        cache: ["total_active_file", "total_inactive_file"],
+    },
+];
+
 /// RAM, or the cgroup's limit where that is less.
 pub(crate) fn memory() -> usize {
     static KNOWN: AtomicUsize = AtomicUsize::new(0);
     remembered(&KNOWN, || {
         // SAFETY: `sysconf` has no preconditions.
         let ram = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize * page_size();
-        let number = |text: &str| text.parse().ok();
-        let unified = tightest("", "memory.max", number);
-        let legacy = tightest("memory", "memory.limit_in_bytes", number);
-        ram.min(unified).min(legacy)
+        let limit = |files: &MemoryFiles| tightest(files.controller, |it| it.number(files.limit));
+        MEMORY_FILES.iter().map(limit).fold(ram, usize::min)
     })
+}
+
+/// Whether less than a sixteenth of [`memory`] is left, in the machine or in the cgroup.
+pub(crate) fn is_short_of_memory() -> bool {
+    let available = read(c"/proc/meminfo", |text| {
+        field(text, "MemAvailable:")?.checked_mul(1024)
+    });
+    let left = |files: &MemoryFiles| {
+        tightest(files.controller, |group| {
+            let cache = |text: &str| files.cache.iter().map(|name| field(text, name)).sum();
+            let (limit, usage) = (group.number(files.limit)?, group.number(files.usage)?);
+            Some(limit.saturating_sub(usage.saturating_sub(group.read("memory.stat", cache)?)))
+        })
+    };
+    (MEMORY_FILES.iter().map(left).chain(available)).any(|left| left < memory() / 16)
+}
+
+/// The major and minor version of Linux, or zeros.
+pub(crate) fn kernel() -> (usize, usize) {
+    let version = read(c"/proc/sys/kernel/osrelease", |text| {
+        let mut numbers = text.split(|letter: char| !letter.is_ascii_digit());
+        Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    });
+    version.unwrap_or_default()
 }
 
 /// The CPUs that this process may run on, within the cgroup's quota.
@@ -29,15 +75,15 @@ pub(crate) fn cpus() -> usize {
             libc::sched_getaffinity(libc::getpid(), size_of::<libc::cpu_set_t>(), &mut set);
             libc::CPU_COUNT(&set) as usize
         };
-        let unified = tightest("", "cpu.max", |text| {
-            let (quota, period) = text.split_once(' ')?;
-            (quota.parse::<usize>().ok()?).checked_div(period.parse().ok()?)
+        let unified = tightest("", |group| {
+            group.read("cpu.max", |text| {
+                let (quota, period) = text.split_once(' ')?;
+                (quota.parse::<usize>().ok()?).checked_div(period.parse().ok()?)
+            })
         });
-        let number = |text: &str| text.parse().ok();
-        let legacy = match tightest("cpu", "cpu.cfs_quota_us", number) {
-            usize::MAX => usize::MAX,
-            quota => quota / tightest("cpu", "cpu.cfs_period_us", number).max(1),
-        };
+        let legacy = tightest("cpu", |group| {
+            (group.number("cpu.cfs_quota_us")?).checked_div(group.number("cpu.cfs_period_us")?)
+        });
         allowed.min(unified).min(legacy).max(1)
     })
 }
@@ -56,36 +102,67 @@ fn remembered(known: &AtomicUsize, find: impl FnOnce() -> usize) -> usize {
     known.load(Relaxed)
 }
 
-/// The least value of `file` in this process's cgroup and its ancestors. The unified hierarchy's
-/// `controller` is the empty string.
-fn tightest(controller: &str, file: &str, parse: impl Fn(&str) -> Option<usize>) -> usize {
-    let mut groups = [0; 2048];
-    let mut group = read(c"/proc/self/cgroup", &mut groups).and_then(|text| {
-        text.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            (controllers.split(',').any(|name| name == controller)).then_some(path)
-        })
-    });
-    let mut least = usize::MAX;
-    while let Some(folder) = group {
-        let (mut path, mut text) = ([0; 512], [0; 64]);
-        let mut cursor = Cursor::new(&mut path[..]);
-        let value = write!(cursor, "/sys/fs/cgroup/{controller}{folder}/{file}")
-            .ok()
-            .and_then(|()| read(CStr::from_bytes_until_nul(&path).ok()?, &mut text))
-            .and_then(&parse);
-        least = least.min(value.unwrap_or(usize::MAX));
-        group = folder.rsplit_once('/').map(|(parent, _)| parent);
-    }
-    least
+/// A cgroup. The unified hierarchy's `controller` is the empty string.
+struct Group<'a> {
+    controller: &'a str,
+    folder: &'a str,
 }
 
-fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a str> {
+impl Group<'_> {
+    fn read(&self, file: &str, parse: impl FnOnce(&str) -> Option<usize>) -> Option<usize> {
+        let (Self { controller, folder }, mut path) = (self, [0; 512]);
+        let mut cursor = Cursor::new(&mut path[..]);
+        write!(cursor, "/sys/fs/cgroup/{controller}{folder}/{file}").ok()?;
+        read(CStr::from_bytes_until_nul(&path).ok()?, parse)
+    }
+
+    fn number(&self, file: &str) -> Option<usize> {
+        self.read(file, |text| text.parse().ok())
+    }
+}
+
+/// The least that `measure` finds in this process's cgroup and its ancestors.
+fn tightest(controller: &str, measure: impl Fn(Group) -> Option<usize>) -> usize {
+    let least = read(c"/proc/self/cgroup", |text| {
+        let own = text.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            (controllers.split(',').any(|name| name == controller)).then_some(path)
+        });
+        let folders = std::iter::successors(own, |folder| Some(folder.rsplit_once('/')?.0));
+        folders
+            .filter_map(|folder| measure(Group { controller, folder }))
+            .min()
+    });
+    least.unwrap_or(usize::MAX)
+}
+
+/// The number on the line of `text` that starts with the word `name`.
+fn field(text: &str, name: &str) -> Option<usize> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_ascii_whitespace();
+        (words.next()? == name).then(|| words.next()?.parse().ok())?
+    })
+}
+
+fn read<T>(path: &CStr, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
     // SAFETY: `path` is a C string, and a descriptor that was just opened has no other owner.
     let mut file = unsafe {
         let descriptor = libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC);
         (descriptor >= 0).then(|| File::from_raw_fd(descriptor))?
     };
-    let len = file.read(buffer).ok()?;
-    Some(str::from_utf8(&buffer[..len]).ok()?.trim())
+    let mut buffer = [0; 4096];
+    let len = file.read(&mut buffer).ok()?;
+    parse(str::from_utf8(&buffer[..len]).ok()?.trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_is_found_by_its_whole_name() {
+        let text = "inactive_file 7\nactive_file 9\nMemAvailable:   12 kB";
+        let found = ["active_file", "MemAvailable:", "file"].map(|name| field(text, name));
+        assert_eq!(found, [Some(9), Some(12), None]);
+    }
 }

@@ -2,44 +2,21 @@
 
 mod code;
 mod environment;
+mod format;
 pub(crate) mod machine;
-mod parse;
-mod text;
+mod table;
 
-use std::ffi::{CStr, OsStr};
 use std::fmt;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use code::Config;
-pub(crate) use text::{Bytes, say};
-
-/// Where the global heap puts its blocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Policy {
-    /// Ordinary pageable memory. Spelt `nomanaged` or `plain`.
-    #[default]
-    NoManaged,
-    /// Page-locked memory, which the GPU copies at link speed.
-    Pinned,
-    /// CUDA managed memory, whose pointers kernels can follow.
-    Managed,
-}
-
-impl Policy {
-    /// Every policy.
-    pub const ALL: [Self; 3] = [Self::NoManaged, Self::Pinned, Self::Managed];
-}
-
-impl fmt::Display for Policy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["nomanaged", "pinned", "managed"][*self as usize])
-    }
-}
+pub use format::Policy;
+pub(crate) use table::Key;
+use table::Unset;
 
 /// Where a setting's value came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Origin {
     /// Nothing set it.
     Default,
@@ -67,45 +44,16 @@ pub struct Setting {
     pub origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Key {
-    Policy,
-    MinSize,
-    PinnedLimit,
-    ManagedLimit,
-    Reserve,
-    Device,
-    BufferSize,
-    CopyThreads,
-    Profile,
-    Trace,
-    Strict,
-}
-
-const KEYS: [(Key, &str); 11] = [
-    (Key::Policy, "CUHEAP_POLICY"),
-    (Key::MinSize, "CUHEAP_MIN_SIZE"),
-    (Key::PinnedLimit, "CUHEAP_PINNED_LIMIT"),
-    (Key::ManagedLimit, "CUHEAP_MANAGED_LIMIT"),
-    (Key::Reserve, "CUHEAP_RESERVE"),
-    (Key::Device, "CUHEAP_DEVICE"),
-    (Key::BufferSize, "CUHEAP_BUFFER_SIZE"),
-    (Key::CopyThreads, "CUHEAP_COPY_THREADS"),
-    (Key::Profile, "CUHEAP_PROFILE"),
-    (Key::Trace, "CUHEAP_TRACE"),
-    (Key::Strict, "CUHEAP_STRICT"),
-];
-
 /// A value, its origin and whether it has been used, in one word, so that a change and a first
 /// use cannot cross.
-struct Slot(AtomicU64);
+struct Stored(AtomicU64);
 
-impl Slot {
+impl Stored {
     const FIXED: u64 = 1;
     const MAX: u64 = u64::MAX >> 3;
 
-    fn pack(value: u64, origin: Origin) -> u64 {
-        value.min(Self::MAX) << 3 | (origin as u64) << 1
+    fn pack(value: usize, origin: Origin) -> u64 {
+        (value as u64).min(Self::MAX) << 3 | (origin as u64) << 1
     }
 
     #[inline]
@@ -128,10 +76,10 @@ impl Slot {
     }
 }
 
-/// The settings in force. See [`settings`].
-pub struct Settings([Slot; KEYS.len()]);
+/// The settings in force. See [`settings`]. Reading one changes nothing.
+pub struct Settings([Stored; Key::ALL.len()]);
 
-static SETTINGS: Settings = Settings([const { Slot(AtomicU64::new(0)) }; KEYS.len()]);
+static SETTINGS: Settings = Settings([const { Stored(AtomicU64::new(0)) }; Key::ALL.len()]);
 
 /// The settings in force. The environment is read once, when cuheap is first used.
 ///
@@ -157,120 +105,51 @@ pub fn settings() -> &'static Settings {
 
 impl Settings {
     #[inline]
+    fn given(&self, key: Key) -> Option<usize> {
+        Stored::value_of(self.0[key as usize].word())
+    }
+
+    /// The value that was given, or else the default if there is one.
+    #[inline(always)]
     fn get(&self, key: Key) -> Option<usize> {
-        Slot::value_of(self.0[key as usize].word())
+        self.given(key).or_else(|| match key.unset() {
+            Unset::Value(default) => Some(default(self)),
+            Unset::Means(_) => None,
+        })
     }
 
     /// Notes that the value is being acted on, so that `configure` is too late for it.
     #[inline]
     pub(crate) fn fix(&self, key: Key) -> &Self {
         let slot = &self.0[key as usize];
-        if slot.word() & Slot::FIXED == 0 {
-            slot.0.fetch_or(Slot::FIXED, Ordering::AcqRel);
+        if slot.word() & Stored::FIXED == 0 {
+            slot.0.fetch_or(Stored::FIXED, Ordering::AcqRel);
         }
         self
     }
 
-    /// `CUHEAP_POLICY`: where the global heap puts its blocks.
-    #[inline]
-    pub fn policy(&self) -> Policy {
-        match self.get(Key::Policy) {
-            Some(1) => Policy::Pinned,
-            Some(2) => Policy::Managed,
-            _ => Policy::NoManaged,
-        }
-    }
-
-    /// `CUHEAP_MIN_SIZE`: smaller heap blocks stay plain.
-    #[inline]
-    pub fn min_size(&self) -> usize {
-        self.min_size_under(self.policy())
-    }
-
+    /// The minimum size that would be in force under `policy`.
     #[inline]
     pub(crate) fn min_size_under(&self, policy: Policy) -> usize {
-        self.get(Key::MinSize).unwrap_or(match policy {
-            Policy::Managed => 0,
-            _ => 64 << 10,
-        })
+        self.given(Key::MinSize)
+            .unwrap_or(table::usual_min_size(policy))
     }
 
-    /// `CUHEAP_PINNED_LIMIT`: the cap on pinned bytes.
-    pub fn pinned_limit(&self) -> usize {
-        self.get(Key::PinnedLimit)
-            .unwrap_or_else(|| machine::memory() / 2)
-    }
-
-    /// `CUHEAP_MANAGED_LIMIT`: the cap on managed bytes. `None` is what the card has free.
-    pub fn managed_limit(&self) -> Option<usize> {
-        self.get(Key::ManagedLimit)
-    }
-
-    /// `CUHEAP_RESERVE`: bytes pinned ahead of need.
-    pub fn reserve(&self) -> usize {
-        self.get(Key::Reserve).unwrap_or(0)
-    }
-
-    /// `CUHEAP_DEVICE`: the GPU whose primary context backs host memory, if one was named.
-    pub fn device(&self) -> Option<usize> {
-        self.get(Key::Device)
-    }
-
-    /// `CUHEAP_BUFFER_SIZE`: the staging chunk, if set. Reading it fixes it.
-    #[inline]
-    pub fn buffer_size(&self) -> Option<usize> {
-        self.fix(Key::BufferSize).get(Key::BufferSize)
-    }
-
-    /// `CUHEAP_COPY_THREADS`: the number of staging helpers, if set. Reading it fixes it.
-    #[inline]
-    pub fn copy_threads(&self) -> Option<usize> {
-        self.fix(Key::CopyThreads).get(Key::CopyThreads)
-    }
-
-    /// `CUHEAP_PROFILE`: whether a table of call sites is printed at exit. Reading it fixes it.
-    #[inline]
-    pub fn profile(&self) -> bool {
-        self.fix(Key::Profile).get(Key::Profile) == Some(1)
-    }
-
-    /// `CUHEAP_TRACE`: the timeline's file, with `%p` unexpanded. Reading it fixes it.
-    #[inline]
-    pub fn trace(&self) -> Option<&Path> {
-        self.fix(Key::Trace).get(Key::Trace).map(path_at)
-    }
-
-    /// `CUHEAP_STRICT`: whether managed memory is held to the rules of separate memory. Reading it
-    /// fixes it.
-    #[inline]
-    pub fn strict(&self) -> bool {
-        self.fix(Key::Strict).get(Key::Strict) == Some(1)
-    }
-
-    /// Every setting, with its value and origin. This fixes none of them.
+    /// Every setting, with its value and origin.
     pub fn list(&self) -> Vec<Setting> {
-        let describe = |(key, name): (Key, &'static str)| Setting {
-            name,
+        let describe = |&key: &Key| Setting {
+            name: key.name(),
             value: self.in_words(key),
-            origin: Slot::origin_of(self.0[key as usize].word()),
+            origin: Stored::origin_of(self.0[key as usize].word()),
         };
-        KEYS.map(describe).into()
+        Key::ALL.iter().map(describe).collect()
     }
 
     fn in_words(&self, key: Key) -> String {
-        match (key, self.get(key)) {
-            (Key::Policy, _) => self.policy().to_string(),
-            (Key::MinSize, _) => Bytes(self.min_size()).to_string(),
-            (Key::PinnedLimit, _) => Bytes(self.pinned_limit()).to_string(),
-            (Key::Reserve, _) => Bytes(self.reserve()).to_string(),
-            (Key::ManagedLimit | Key::BufferSize, Some(size)) => Bytes(size).to_string(),
-            (Key::Device | Key::CopyThreads, Some(number)) => number.to_string(),
-            (Key::Trace, Some(address)) => path_at(address).display().to_string(),
-            (Key::Profile | Key::Strict, Some(1)) => "on".into(),
-            (Key::Profile | Key::Strict | Key::Trace, _) => "off".into(),
-            (Key::ManagedLimit, None) => "what the card has free".into(),
-            (Key::Device, None) => "the GPU in use, else 0".into(),
-            (Key::BufferSize | Key::CopyThreads, None) => "tuned".into(),
+        match (self.given(key), key.unset()) {
+            (Some(value), _) => key.format().show(value),
+            (None, Unset::Value(default)) => key.format().show(default(self)),
+            (None, Unset::Means(words)) => words.into(),
         }
     }
 }
@@ -279,17 +158,4 @@ impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.list()).finish()
     }
-}
-
-/// Copies a path to a C string that lives for good, and gives the value of its slot.
-fn keep_path(path: &[u8]) -> Option<u64> {
-    // SAFETY: `strndup` reads at most `path.len()` bytes.
-    let copy = unsafe { libc::strndup(path.as_ptr().cast(), path.len()) };
-    (!copy.is_null()).then_some(copy as u64)
-}
-
-fn path_at(address: usize) -> &'static Path {
-    // SAFETY: the trace slot only ever holds a result of `keep_path`.
-    let text = unsafe { CStr::from_ptr(address as *const _) };
-    Path::new(OsStr::from_bytes(text.to_bytes()))
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Fallback, Kind, Route, TRANSFERS};
-use crate::config::Bytes;
+use super::TRANSFERS;
+use crate::base::{Bytes, Fallback, Kind, Route};
 
 /// The counters, as [`stats`](crate::stats) read them. `Display` gives a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use super::lifetime::{Forbidden, watch_for_exit};
-use super::table::{Handle, Table, check};
+use super::table::{EntryPoints, Handle, check};
 use super::{Permit, Refusal, forbid_on_this_thread, may_call, permit, ready, usable};
 use crate::config::{Key, settings};
 
@@ -38,14 +38,14 @@ impl Drop for RelaxedCapture {
 }
 
 fn exchange_capture_mode(mut mode: c_uint) -> Option<c_uint> {
-    let table = usable().then(Table::get)?.ok()?;
+    let table = usable().then(EntryPoints::get)?.ok()?;
     // SAFETY: `mode` is valid for reading and writing.
     (unsafe { (table.exchange_capture_mode)(&mut mode) } == 0).then_some(mode)
 }
 
 /// A run of the allocator's own calls, with the context that backs host memory current.
 pub(crate) struct Session {
-    pub(super) table: &'static Table,
+    pub(super) table: &'static EntryPoints,
     /// The GPU that the context belongs to.
     pub ordinal: usize,
     _guards: (RelaxedCapture, Forbidden, Permit),
@@ -57,7 +57,7 @@ impl Session {
         may_call()?;
         let permit = permit().ok_or(Refusal::Closed)?;
         let guards = (RelaxedCapture::enter(), forbid_on_this_thread(), permit);
-        let table = Table::get()?;
+        let table = EntryPoints::get()?;
         let (context, ordinal) = home_context(table, count)?;
         // SAFETY: the context is retained for good.
         check("cuCtxPushCurrent", unsafe {
@@ -80,7 +80,7 @@ impl Drop for Session {
 
 /// The primary context that backs host memory, and its GPU. It is never released, because the
 /// last release would destroy that memory.
-fn home_context(table: &Table, count: usize) -> Result<(usize, usize), Refusal> {
+fn home_context(table: &EntryPoints, count: usize) -> Result<(usize, usize), Refusal> {
     static HOME: OnceLock<(usize, usize)> = OnceLock::new();
     if let Some(&home) = HOME.get() {
         return Ok(home);
@@ -102,7 +102,7 @@ fn home_context(table: &Table, count: usize) -> Result<(usize, usize), Refusal> 
 
 /// The GPU of the caller's context, or else the first that has a primary context. A context on
 /// any other would cost that GPU hundreds of megabytes.
-fn gpu_in_use(table: &Table, count: usize) -> Option<usize> {
+fn gpu_in_use(table: &EntryPoints, count: usize) -> Option<usize> {
     let mut current = 0;
     // SAFETY: `current` is valid for writing.
     let has_context = unsafe { (table.current_device)(&mut current) } == 0;
@@ -117,7 +117,7 @@ fn gpu_in_use(table: &Table, count: usize) -> Option<usize> {
     })
 }
 
-pub(super) fn device(table: &Table, ordinal: usize) -> Result<c_int, Refusal> {
+pub(super) fn device(table: &EntryPoints, ordinal: usize) -> Result<c_int, Refusal> {
     let mut device = 0;
     // SAFETY: `device` is valid for writing.
     check("cuDeviceGet", unsafe {
@@ -131,7 +131,7 @@ pub(crate) fn check_managed_access() -> Result<(), Refusal> {
     let count = ready()?;
     may_call()?;
     let _permit = permit().ok_or(Refusal::Closed)?;
-    let table = Table::get()?;
+    let table = EntryPoints::get()?;
     (0..count).try_for_each(|ordinal| {
         let (device, mut concurrent) = (device(table, ordinal)?, 0);
         // SAFETY: `concurrent` is valid for writing.

@@ -5,11 +5,12 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Refusal;
-use super::sync::Gate;
-use super::table::{Table, is_loaded};
+use super::table::{EntryPoints, is_loaded};
+use crate::base::sync::Gate;
+use crate::{Error, ErrorKind};
 
 /// How long exit waits for calls in flight. One may be stuck behind a kernel that never ends.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -17,7 +18,11 @@ const NO_DEVICE: u32 = 100;
 
 /// The number of GPUs, or why there is none to use.
 static STARTED: OnceLock<Result<usize, Refusal>> = OnceLock::new();
+/// The threads that hold a [`Permit`].
 static CALLERS: Gate = Gate::new();
+/// The threads that are inside [`unless_exiting`].
+static COPIERS: Gate = Gate::new();
+static EXIT_HOOK: OnceLock<fn()> = OnceLock::new();
 /// Says that `CALLERS` is shut, from a cache line that permits do not write.
 static CLOSED: AtomicBool = AtomicBool::new(false);
 /// Somebody in this process, perhaps another library, had started the driver by the latest fork.
@@ -25,6 +30,7 @@ static FOUND_STARTED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static FORBIDDEN: Cell<bool> = const { Cell::new(false) };
+    static IS_COPYING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Loads and starts the driver. After `Ok`, cudarc's loader finds it too.
@@ -49,7 +55,7 @@ fn start_now() -> Result<usize, Refusal> {
     may_call()?;
     let _reentry = forbid_on_this_thread();
     let _permit = permit().ok_or(Refusal::Closed)?;
-    let outcome = Table::get().and_then(|table| {
+    let outcome = EntryPoints::get().and_then(|table| {
         watch_for_fork();
         let mut count = 0;
         // SAFETY: `count` is valid for writing.
@@ -74,9 +80,9 @@ fn start_now() -> Result<usize, Refusal> {
 /// The table for a question that needs no start. A child that inherited it may ask only once it
 /// has started the driver itself.
 #[inline]
-pub(super) fn table_for_queries() -> Option<&'static Table> {
+pub(super) fn table_for_queries() -> Option<&'static EntryPoints> {
     may_call().ok()?;
-    let table = Table::get().ok()?;
+    let table = EntryPoints::get().ok()?;
     match STARTED.get() {
         Some(started) => started.is_ok().then_some(table),
         None => (table.loaded_by == std::process::id()).then_some(table),
@@ -86,7 +92,7 @@ pub(super) fn table_for_queries() -> Option<&'static Table> {
 /// Before a fork: whether anyone in this process has started the driver. This does not start it.
 pub(crate) fn look_for_start() -> bool {
     // SAFETY: the count is valid for writing.
-    let answers = |table: &Table| unsafe { (table.device_count)(&mut 0) } == 0;
+    let answers = |table: &EntryPoints| unsafe { (table.device_count)(&mut 0) } == 0;
     if !FOUND_STARTED.load(Relaxed) && is_loaded() && table_for_queries().is_some_and(answers) {
         FOUND_STARTED.store(true, Relaxed);
     }
@@ -95,7 +101,9 @@ pub(crate) fn look_for_start() -> bool {
 
 /// In a forked child: keeps away from a driver that [`look_for_start`] found started.
 pub(crate) fn close_if_inherited() {
-    CLOSED.fetch_or(FOUND_STARTED.load(Relaxed), Relaxed);
+    if FOUND_STARTED.load(Relaxed) {
+        close_in_child();
+    }
 }
 
 /// Why the driver is known to be of no use, found without calling it.
@@ -137,6 +145,43 @@ impl Drop for Permit {
     }
 }
 
+/// Runs `copy`, which touches memory that another thread is waiting to have back.
+///
+/// Once exit has begun a wait fails at once, and its caller may then free that memory. So no such
+/// copy starts any more, and [`out_of_reach`] holds the error back until those under way are over.
+pub(crate) fn unless_exiting<R>(copy: impl FnOnce() -> R) -> crate::Result<R> {
+    struct Leave(bool);
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            IS_COPYING.set(self.0);
+            COPIERS.leave();
+        }
+    }
+    if !(usable() && COPIERS.enter()) {
+        return Err(out_of_reach());
+    }
+    let _leave = Leave(IS_COPYING.replace(true));
+    Ok(copy())
+}
+
+/// The error for a driver that is no longer usable. Once it is made, no other thread is copying.
+#[cold]
+pub(crate) fn out_of_reach() -> Error {
+    // A thread that is itself copying would wait for itself. Its waiter is the one to hold back.
+    if !usable() && !IS_COPYING.get() {
+        COPIERS.shut(Some(EXIT_PATIENCE));
+    }
+    Error::new(
+        ErrorKind::NoDriver,
+        "the GPU cannot be used in a forked child or once the process is exiting",
+    )
+}
+
+/// Has `hook` run at exit, while the driver is still open. There is one hook, and the first wins.
+pub(crate) fn at_exit(hook: fn()) {
+    let _ = EXIT_HOOK.set(hook);
+}
+
 /// See [`forbid_on_this_thread`].
 pub(crate) struct Forbidden {
     before: bool,
@@ -161,24 +206,27 @@ impl Drop for Forbidden {
 /// Exit handlers run newest first, so this one runs before those that the driver has set so far.
 pub(super) fn watch_for_exit() {
     extern "C" fn on_exit() {
-        // It reads events, so it needs the driver still open.
-        crate::profile::finish();
-        if !CLOSED.swap(true, Relaxed) {
-            let began = Instant::now();
-            CALLERS.shut(|| began.elapsed() < EXIT_PATIENCE);
+        // This is set more than once, and a forked child inherits it.
+        if usable() {
+            EXIT_HOOK.get().inspect(|hook| hook());
+            CLOSED.store(true, Relaxed);
+            CALLERS.shut(Some(EXIT_PATIENCE));
         }
     }
     // SAFETY: the handler stays mapped, by `stay_loaded`.
     unsafe { libc::atexit(on_exit) };
 }
 
+extern "C" fn close_in_child() {
+    CLOSED.store(true, Relaxed);
+    // The child has the count of copying threads, but not the threads.
+    COPIERS.reopen();
+}
+
 fn watch_for_fork() {
-    extern "C" fn in_child() {
-        CLOSED.store(true, Relaxed);
-    }
     stay_loaded();
-    // SAFETY: the handler stays mapped, and only stores to an atomic.
-    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    // SAFETY: the handler stays mapped, and only stores to atomics.
+    unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
 }
 
 /// Keeps `dlclose` from unmapping a shared library that holds cuheap, whose threads and

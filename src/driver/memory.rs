@@ -6,9 +6,9 @@ use std::ops::Range;
 use cudarc::driver::sys::CUstream;
 
 use super::lifetime::table_for_queries;
-use super::table::{Location, Table, check};
+use super::table::{EntryPoints, Location, check};
 use super::{Refusal, Session, ready};
-use crate::counters::Kind;
+use crate::base::Kind;
 
 const REGISTER_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 const REGISTER_READ_ONLY: c_uint = 8;
@@ -41,7 +41,7 @@ pub enum Advice {
 
 /// What the driver knows of an allocation or registration, whoever made it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Foreign {
+pub(crate) struct DriverRange {
     pub kind: Kind,
     pub range: Range<usize>,
     /// What a kernel uses for `range.start`.
@@ -51,7 +51,7 @@ pub(crate) struct Foreign {
 
 /// Asks the driver about `addr`; `None` for pageable memory. It does not start the driver, which
 /// knows of no memory until somebody has.
-pub(crate) fn describe(addr: usize) -> Option<Foreign> {
+pub(crate) fn describe(addr: usize) -> Option<DriverRange> {
     const MEMORY_TYPE_HOST: c_uint = 1;
     // Memory type, device pointer, is managed, device ordinal, range start, range size.
     let mut attributes: [c_uint; 6] = [2, 3, 8, 9, 11, 12];
@@ -88,12 +88,19 @@ pub(crate) fn describe(addr: usize) -> Option<Foreign> {
         .map(|address| address.wrapping_sub(start))
         .find(|&offset| offset < size as u64)?;
     let start = addr - offset as usize;
-    Some(Foreign {
+    Some(DriverRange {
         kind,
         range: start..start + size,
         device_address: on_device - offset,
         ordinal: ordinal.max(0) as usize,
     })
+}
+
+/// The CUDA version that the driver supports, as in 12040 for 12.4, if it will say.
+pub(crate) fn version() -> Option<u32> {
+    let (call, mut version) = (table_for_queries()?.version?, 0);
+    // SAFETY: `version` is valid for writing.
+    (unsafe { call(&mut version) } == 0).then_some(version as u32)
 }
 
 /// The two spellings of a processor: the GPU `ordinal`, or the CPU for `None`.
@@ -120,7 +127,7 @@ pub(crate) fn prefetch(
         return Ok(());
     }
     let (location, device) = processor(to)?;
-    let table = Table::get()?;
+    let table = EntryPoints::get()?;
     // SAFETY: a prefetch changes no byte, and the driver checks the range.
     let code = unsafe {
         match (table.prefetch_v2, table.prefetch_v1) {
@@ -141,7 +148,8 @@ impl Session {
         let access = if writable { 0 } else { REGISTER_READ_ONLY };
         let (start, mut on_device) = (addr as *mut c_void, 0);
         Kind::Pinned.counters().count_driver_call();
-        // SAFETY: as the caller promises; `on_device` is valid for writing.
+        // SAFETY: the caller keeps the pages mapped while they are registered. `on_device` is valid for
+        // writing, and no work can use a registration that has only just been made.
         unsafe {
             let code = (self.table.register)(start, len, REGISTER_PORTABLE_AND_MAPPED | access);
             check("cuMemHostRegister", code)?;
@@ -159,7 +167,7 @@ impl Session {
     /// No queued work uses the range.
     pub unsafe fn unregister(&self, addr: usize) -> Result<(), Refusal> {
         Kind::Pinned.counters().count_driver_call();
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller has seen to it that no work uses the range, and the driver checks the address.
         check("cuMemHostUnregister", unsafe {
             (self.table.unregister)(addr as *mut c_void)
         })
@@ -179,7 +187,7 @@ impl Session {
     /// `addr` came from [`allocate_managed`](Self::allocate_managed), and nothing uses it.
     pub unsafe fn free_managed(&self, addr: usize) -> Result<(), Refusal> {
         Kind::Managed.counters().count_driver_call();
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller owns this allocation, and is done with it.
         check("cuMemFree", unsafe { (self.table.free)(addr as u64) })
     }
 

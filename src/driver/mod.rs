@@ -7,14 +7,13 @@ mod context;
 mod lifetime;
 mod memory;
 mod refusal;
-pub(crate) mod sync;
 mod table;
 
 pub(crate) use context::{RelaxedCapture, Session, check_managed_access};
 pub(crate) use lifetime::{
-    Permit, absence, close_if_inherited, forbid_on_this_thread, look_for_start, may_call, permit,
-    ready, start, stay_loaded, usable,
+    Permit, absence, at_exit, close_if_inherited, forbid_on_this_thread, look_for_start, may_call,
+    out_of_reach, permit, ready, start, stay_loaded, unless_exiting, usable,
 };
 pub use memory::Advice;
-pub(crate) use memory::{describe, prefetch};
-pub(crate) use refusal::Refusal;
+pub(crate) use memory::{describe, prefetch, version};
+pub(crate) use refusal::{Refusal, is_fatal};

@@ -3,15 +3,21 @@
 use std::ffi::CStr;
 use std::fmt;
 
-use crate::config::{Bytes, say};
-use crate::counters::{Fallback, Kind};
+use crate::base::{Bytes, Fallback, Kind, say};
+use crate::error::DriverFailure;
 use crate::{Error, ErrorKind};
 
-const OUT_OF_MEMORY: u32 = 2;
 const NOT_INITIALISED: u32 = 3;
 const STUB_LIBRARY: u32 = 34;
-const NOT_SUPPORTED: u32 = 801;
 const DRIVER_MISMATCH: u32 = 803;
+
+/// Whether the context never runs work again once a call has returned `code`.
+pub(crate) fn is_fatal(code: u32) -> bool {
+    matches!(
+        code,
+        4 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911
+    )
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
@@ -34,13 +40,12 @@ pub(crate) enum Refusal {
     SafeConstructor,
     Limit {
         kind: Kind,
+        /// The bytes that were asked for.
+        wanted: usize,
         held: usize,
         limit: usize,
     },
-    Driver {
-        call: &'static str,
-        code: u32,
-    },
+    Driver(DriverFailure),
     System {
         call: &'static str,
         errno: i32,
@@ -63,7 +68,7 @@ impl Refusal {
     /// Whether asking again can never help.
     pub fn is_final(self) -> bool {
         match self {
-            Self::Forbidden | Self::Driver { .. } | Self::System { .. } => false,
+            Self::Forbidden | Self::Driver(_) | Self::System { .. } => false,
             Self::Limit { limit, .. } => limit == 0,
             _ => true,
         }
@@ -78,6 +83,11 @@ impl Refusal {
             )
     }
 
+    /// Whether the request would pass its limit even if nothing else were held.
+    pub fn is_hopeless(self) -> bool {
+        matches!(self, Self::Limit { wanted, limit, .. } if wanted > limit)
+    }
+
     pub fn error_kind(self) -> ErrorKind {
         match self {
             Self::NoLibrary | Self::MissingSymbol(_) | Self::InitFailed(_) | Self::Closed => {
@@ -89,11 +99,7 @@ impl Refusal {
             }
             Self::Limit { .. } => ErrorKind::LimitReached,
             Self::System { .. } => ErrorKind::OutOfMemory,
-            Self::Driver { code, .. } => match code {
-                OUT_OF_MEMORY => ErrorKind::OutOfMemory,
-                NOT_SUPPORTED => ErrorKind::Unsupported,
-                _ => ErrorKind::Driver(code),
-            },
+            Self::Driver(failure) => failure.kind(),
         }
     }
 
@@ -119,17 +125,17 @@ impl Refusal {
     /// The error for a request of `size` bytes of `kind`.
     #[cold]
     pub fn of_request(self, kind: Kind, size: usize) -> Error {
-        Error::new(
-            self.error_kind(),
-            format_args!("cannot get {} of {kind} memory: {self}", Bytes(size)),
-        )
+        Error::from(self).context(format_args!("cannot get {} of {kind} memory", Bytes(size)))
     }
 }
 
 impl From<Refusal> for Error {
     #[cold]
     fn from(refusal: Refusal) -> Self {
-        Self::new(refusal.error_kind(), refusal)
+        match refusal {
+            Refusal::Driver(DriverFailure { call, code }) => Self::driver(call, code),
+            _ => Self::new(refusal.error_kind(), refusal),
+        }
     }
 }
 
@@ -184,7 +190,9 @@ impl fmt::Display for Refusal {
                 "`Heap::new()` never serves a managed heap; declare \
                  `static HEAP: Heap = unsafe { Heap::driver_visible() };` and keep its contract",
             ),
-            Self::Limit { kind, held, limit } => {
+            Self::Limit {
+                kind, held, limit, ..
+            } => {
                 let variable = match kind {
                     Kind::Managed => "CUHEAP_MANAGED_LIMIT",
                     _ => "CUHEAP_PINNED_LIMIT",
@@ -196,15 +204,7 @@ impl fmt::Display for Refusal {
                      free some or raise {variable}"
                 )
             }
-            Self::Driver { call, code } => {
-                let gloss = match code {
-                    OUT_OF_MEMORY => " (out of memory)",
-                    NOT_SUPPORTED => " (not supported)",
-                    712 => " (some of the range is pinned already)",
-                    _ => "",
-                };
-                write!(f, "the CUDA driver refused {call} with error {code}{gloss}")
-            }
+            Self::Driver(failure) => failure.fmt(f),
             // `io::Error`'s own `Display` allocates.
             Self::System { call, errno } => write!(
                 f,

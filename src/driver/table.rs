@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use super::Refusal;
+use crate::error::DriverFailure;
 
 /// A context or a stream.
 pub(super) type Handle = *mut c_void;
@@ -20,14 +21,14 @@ macro_rules! table {
         required { $($name:ident = $symbol:literal ($($argument:ty),*);)* }
         optional { $($extra:ident = $extra_symbol:literal ($($extra_argument:ty),*);)* }
     ) => {
-        pub(super) struct Table {
+        pub(super) struct EntryPoints {
             /// The process that loaded it.
             pub loaded_by: u32,
             $(pub $name: unsafe extern "C" fn($($argument),*) -> u32,)*
             $(pub $extra: Option<unsafe extern "C" fn($($extra_argument),*) -> u32>,)*
         }
 
-        impl Table {
+        impl EntryPoints {
             fn resolve(library: Handle) -> Result<Self, Refusal> {
                 // SAFETY: each symbol has the signature that cuda.h declares for it.
                 unsafe {
@@ -63,6 +64,7 @@ table! {
         memory_info = c"cuMemGetInfo_v2"(*mut usize, *mut usize);
     }
     optional {
+        version = c"cuDriverGetVersion"(*mut c_int);
         advise_v1 = c"cuMemAdvise"(u64, usize, c_uint, c_int);
         advise_v2 = c"cuMemAdvise_v2"(u64, usize, c_uint, Location);
         prefetch_v1 = c"cuMemPrefetchAsync"(u64, usize, c_int, Handle);
@@ -73,16 +75,16 @@ table! {
 /// # Safety
 /// `F` is the type of the function called `name` in `library`, a handle from `dlopen`.
 unsafe fn symbol<F>(library: Handle, name: &CStr) -> Option<F> {
-    // SAFETY: as the caller promises.
+    // SAFETY: the handle is open, and a function pointer of type `F` is the address that `dlsym` gives.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr());
         (!address.is_null()).then(|| std::mem::transmute_copy(&address))
     }
 }
 
-static TABLE: OnceLock<Result<Table, Refusal>> = OnceLock::new();
+static TABLE: OnceLock<Result<EntryPoints, Refusal>> = OnceLock::new();
 
-impl Table {
+impl EntryPoints {
     /// Loads the library, and calls nothing in it.
     #[inline]
     pub fn get() -> Result<&'static Self, Refusal> {
@@ -118,6 +120,6 @@ fn open_library(flags: c_int) -> Option<Handle> {
 pub(super) fn check(call: &'static str, code: u32) -> Result<(), Refusal> {
     match code {
         0 => Ok(()),
-        _ => Err(Refusal::Driver { call, code }),
+        _ => Err(Refusal::Driver(DriverFailure { call, code })),
     }
 }

@@ -3,49 +3,29 @@
 use std::alloc::Layout;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::arena::{Arena, Intent};
-use super::pool::Charge;
+use super::idle::{self, BRIEFLY, PATIENTLY};
 use super::thread;
-use crate::backing::Source;
-use crate::counters::Kind;
+use crate::backing::{Backing, Segment};
+use crate::base::Kind;
+use crate::counters::Gauge;
 use crate::driver::{self, Refusal};
 use crate::{Error, ErrorKind, Result};
 
-/// Why the upper layers are asked for the memory that they hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reclaim {
-    /// An allocation is about to fail.
-    Pressure,
-    /// The user called `trim`.
-    Trim,
-}
-
-static RECLAIMER: OnceLock<fn(Reclaim)> = OnceLock::new();
-
-/// Names the function that frees what upper layers hold. The first call wins. It is never called
-/// from inside `GlobalAlloc`, with a lock of the heap's held, or where the driver is off limits.
-pub(crate) fn set_reclaimer(reclaimer: fn(Reclaim)) {
-    let _ = RECLAIMER.set(reclaimer);
-}
-
-pub(super) fn reclaim(why: Reclaim) {
-    if let (Some(reclaimer), Ok(())) = (RECLAIMER.get(), driver::may_call()) {
-        reclaimer(why);
-    }
-}
-
-/// A block that is really of `kind`. One of size 0 is a block too, so that it has a kind.
+/// A block that really has this `backing`. One of size 0 is a block too, so that it has a kind. At
+/// a limit it waits for memory to be released, within `patience`.
 #[inline]
-pub(super) fn allocate(kind: Kind, layout: Layout, intent: Intent) -> Result<usize, Refusal> {
-    let arena = Arena(match kind {
-        Kind::Pinned => Source::Pinned,
-        Kind::Managed => Source::Managed,
-        _ => Source::Plain,
-    });
+pub(super) fn allocate(
+    backing: Backing,
+    layout: Layout,
+    intent: Intent,
+    patience: Duration,
+) -> Result<usize, Refusal> {
     // What a forked child inherits is plain, however warm.
-    if arena != Arena::PLAIN && !driver::usable() {
+    if backing != Backing::Plain && !driver::usable() {
         return Err(Refusal::Closed);
     }
     let layout = match layout.size() {
@@ -53,31 +33,27 @@ pub(super) fn allocate(kind: Kind, layout: Layout, intent: Intent) -> Result<usi
         _ => layout,
     };
     let shard = thread::current().shard();
-    match arena.allocate(layout, intent, shard) {
-        Err(refusal) if refusal.is_shortage() => {
-            reclaim(Reclaim::Pressure);
-            thread::current().flush();
-            arena.allocate(layout, intent, shard)
-        }
-        outcome => outcome,
-    }
+    let attempt = move || Arena(backing).allocate(layout, intent, shard);
+    attempt().or_else(|refusal| idle::retry(backing.kind(), patience, refusal, attempt))
 }
 
 /// As [`allocate`], but gives plain memory where the other kind cannot be had. Managed memory gives
 /// way only on a machine with no GPU, since a kernel would fault on its stand-in.
 #[inline]
 pub(super) fn allocate_or_plain(
-    kind: Kind,
+    backing: Backing,
     layout: Layout,
     intent: Intent,
+    patience: Duration,
 ) -> Result<(usize, Kind), Refusal> {
-    let refusal = match allocate(kind, layout, intent) {
+    let kind = backing.kind();
+    let refusal = match allocate(backing, layout, intent, patience) {
         Ok(addr) => return Ok((addr, kind)),
         Err(refusal) => refusal,
     };
     let no_gpu = refusal == Refusal::NoGpu || refusal.error_kind() == ErrorKind::NoDriver;
     if kind == Kind::Pinned || (kind == Kind::Managed && no_gpu) {
-        let addr = allocate(Kind::Plain, layout, intent)?;
+        let addr = allocate(Backing::Plain, layout, intent, patience)?;
         refusal.fall_back(kind);
         return Ok((addr, Kind::Plain));
     }
@@ -88,8 +64,18 @@ pub(super) fn allocate_or_plain(
 /// `addr` came from [`allocate`], and is not used again.
 #[inline]
 pub(super) unsafe fn free(addr: usize) {
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller gives up a block that `allocate` took from an arena.
     unsafe { Arena::free(addr, thread::current().shard()) };
+}
+
+/// Bytes that count against a pool until this is dropped.
+#[derive(Debug)]
+pub(super) struct Charge(pub Arc<Gauge>, pub usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.sub(self.1);
+    }
 }
 
 /// An owned, untyped block. Dropping it never calls the driver.
@@ -99,24 +85,33 @@ pub(super) unsafe fn free(addr: usize) {
 pub(crate) struct Allocation {
     /// The address, with the kind in its two low bits.
     tagged: NonZeroUsize,
-    /// Held for its destructor, which runs once the block is free.
+    /// AdvisedBlock for its destructor, which runs once the block is free.
     pub(super) _charge: Option<Box<Charge>>,
 }
 
 impl Allocation {
-    /// A block that is really of `kind`, and is registered at its own address if it is pinned.
+    /// A block that is really of `kind`, and is twin-mapped if it is pinned. This never waits for the GPU.
     #[inline]
     pub fn new(kind: Kind, layout: Layout, zeroed: bool) -> Result<Self> {
-        check_host(kind)?;
-        let addr = allocate(kind, layout, Intent::zeroed_if(zeroed));
+        let addr = allocate(
+            backing_of(kind)?,
+            layout,
+            Intent::zeroed_if(zeroed),
+            BRIEFLY,
+        );
         Self::owning(addr.map(|addr| (addr, kind)), kind, layout)
     }
 
-    /// As [`new`](Self::new), with the fallback of the boxes' infallible constructors.
+    /// As [`new`](Self::new), with the fallback of the boxes' infallible constructors. At a limit
+    /// it may wait for running kernels.
     #[inline]
     pub fn or_plain(kind: Kind, layout: Layout, zeroed: bool) -> Result<Self> {
-        check_host(kind)?;
-        let block = allocate_or_plain(kind, layout, Intent::zeroed_if(zeroed));
+        let block = allocate_or_plain(
+            backing_of(kind)?,
+            layout,
+            Intent::zeroed_if(zeroed),
+            PATIENTLY,
+        );
         Self::owning(block, kind, layout)
     }
 
@@ -130,10 +125,23 @@ impl Allocation {
         })
     }
 
+    /// The block in the program's view, where references to it lie.
     #[inline]
     pub fn ptr(&self) -> NonNull<u8> {
         // SAFETY: no block is at address 0.
         unsafe { NonNull::new_unchecked((self.tagged.get() & !3) as *mut u8) }
+    }
+
+    /// The block in the view that the driver has registered, which the CPU can use too. It is
+    /// [`ptr`](Self::ptr) for other kinds than pinned, and in a forked child.
+    #[inline]
+    pub fn driver_ptr(&self) -> NonNull<u8> {
+        let addr = self.ptr().addr().get();
+        let second = Segment::at(addr).and_then(|segment| match segment.entry.driver_view() {
+            0 => None,
+            base => NonNull::new((base + (addr - segment.entry.range().start)) as *mut u8),
+        });
+        second.unwrap_or(self.ptr())
     }
 
     #[inline]
@@ -154,13 +162,16 @@ impl Drop for Allocation {
     }
 }
 
+/// Where boxes of `kind` lie.
 #[inline]
-pub(super) fn check_host(kind: Kind) -> Result<()> {
+pub(super) fn backing_of(kind: Kind) -> Result<Backing> {
     match kind {
+        Kind::Plain => Ok(Backing::Plain),
+        Kind::Pinned => Ok(Backing::Pinned),
+        Kind::Managed => Ok(Backing::Managed),
         Kind::Device => Err(Error::new(
             ErrorKind::InvalidArgument,
             "only plain, pinned and managed memory come from the heap; use a `Device` box",
         )),
-        _ => Ok(()),
     }
 }

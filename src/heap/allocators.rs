@@ -4,14 +4,15 @@ use std::alloc::Layout;
 use std::ptr::NonNull;
 
 use super::arena::{Arena, Intent};
+use super::idle::BRIEFLY;
 use super::span::Span;
 use super::{Pool, allocation, marks, thread};
-use crate::counters::Kind;
+use crate::backing::Backing;
 
 /// Allocates pinned memory, or plain memory where none can be had, under any global allocator.
 ///
-/// The driver sees it as pinned, so cudarc's own copies of a slice of it return before they are
-/// done, as for any pinned buffer. A [`Queue`](crate::Queue)'s copies wait.
+/// Its blocks are twin-mapped: a [`Queue`](crate::Queue) copies them by DMA, and other libraries see
+/// pageable memory. [`lookup`](crate::lookup) gives the address for a kernel.
 ///
 /// ```
 /// use cuheap::PinnedAlloc;
@@ -22,12 +23,50 @@ use crate::counters::Kind;
 /// assert_eq!(samples[999], 999.0);
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
-pub struct PinnedAlloc;
+pub struct PinnedAlloc {
+    driver_visible: bool,
+}
+
+/// The safe [`PinnedAlloc`](struct@PinnedAlloc), so that it can be named like a unit struct.
+#[allow(non_upper_case_globals)]
+pub const PinnedAlloc: PinnedAlloc = PinnedAlloc {
+    driver_visible: false,
+};
+
+impl PinnedAlloc {
+    /// An allocator whose blocks the driver sees as pinned at their own addresses, so that every CUDA
+    /// library copies them by DMA and kernels can follow their pointers.
+    ///
+    /// # Safety
+    /// The contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for the blocks of
+    /// this allocator and its copies.
+    pub const unsafe fn driver_visible() -> Self {
+        Self {
+            driver_visible: true,
+        }
+    }
+}
 
 /// Allocates managed memory, or plain memory on a machine with no GPU, under any global allocator.
-/// What [`PinnedAlloc`] says of cudarc's copies holds here too.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ManagedAlloc;
+///
+/// ```compile_fail,E0133
+/// let allocator = cuheap::ManagedAlloc::new();
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct ManagedAlloc {
+    _private: (),
+}
+
+impl ManagedAlloc {
+    /// The allocator. Managed memory cannot be twin-mapped, so the driver sees it as what it is.
+    ///
+    /// # Safety
+    /// The contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for the blocks of
+    /// this allocator and its copies.
+    pub const unsafe fn new() -> Self {
+        Self { _private: () }
+    }
+}
 
 /// What differs between the allocators.
 trait Supply {
@@ -41,29 +80,29 @@ trait Supply {
     fn discharge(&self, _size: usize) {}
 }
 
+fn take_or_plain(backing: Backing, layout: Layout, intent: Intent) -> Option<usize> {
+    let (addr, _) = allocation::allocate_or_plain(backing, layout, intent, BRIEFLY).ok()?;
+    Some(addr)
+}
+
 impl Supply for PinnedAlloc {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
-        Some(
-            allocation::allocate_or_plain(Kind::Pinned, layout, intent)
-                .ok()?
-                .0,
-        )
+        match self.driver_visible {
+            true => take_or_plain(Backing::Visible, layout, intent),
+            false => take_or_plain(Backing::Pinned, layout, intent),
+        }
     }
 }
 
 impl Supply for ManagedAlloc {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
-        Some(
-            allocation::allocate_or_plain(Kind::Managed, layout, intent)
-                .ok()?
-                .0,
-        )
+        take_or_plain(Backing::Managed, layout, intent)
     }
 }
 
 impl Supply for Pool {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
-        allocation::allocate(self.kind(), layout, intent).ok()
+        allocation::allocate(self.backing(), layout, intent, BRIEFLY).ok()
     }
 
     fn admit(&self, size: usize, change: impl FnOnce() -> Option<usize>) -> Option<usize> {
@@ -156,13 +195,13 @@ macro_rules! impl_allocator {
             }
 
             unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
-                // SAFETY: as the caller promises.
+                // SAFETY: the trait asks for a live block of the layout `old`, given up on success.
                 let change = || unsafe { reshape(self, block, old, new) };
                 handed_out(self.admit(new.size() - old.size(), change), new, AllocError)
             }
 
             unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
-                // SAFETY: as the caller promises.
+                // SAFETY: the trait asks for a live block of the layout `old`, given up on success.
                 let addr = unsafe { reshape(self, block, old, new) };
                 handed_out(addr.inspect(|_| self.discharge(old.size() - new.size())), new, AllocError)
             }

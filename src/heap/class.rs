@@ -2,7 +2,7 @@
 
 use std::alloc::Layout;
 
-use crate::registry::{Extent, PAGE};
+use crate::registry::{PAGE, SpanEntry};
 
 /// The largest block that comes from a slab.
 pub(super) const SMALL_MAX: usize = 64 << 10;
@@ -21,7 +21,7 @@ pub(super) fn reach(layout: Layout) -> usize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Class(u8);
 
-pub(super) struct Shape {
+pub(super) struct ClassLayout {
     pub size: usize,
     pub reciprocal: usize,
     pub slab_len: usize,
@@ -35,7 +35,7 @@ impl Class {
     /// `reach` is below `SMALL_MAX`.
     #[inline(always)]
     pub unsafe fn of_small_reach(reach: usize) -> Self {
-        // SAFETY: as the caller promises.
+        // SAFETY: the table has an entry for every 8 bytes below `SMALL_MAX`.
         unsafe { *BY_REACH.get_unchecked(reach / 8) }
     }
 
@@ -57,12 +57,12 @@ impl Class {
     }
 
     #[inline]
-    pub fn shape(self) -> &'static Shape {
-        &SHAPES[self.index()]
+    pub fn layout(self) -> &'static ClassLayout {
+        &LAYOUTS[self.index()]
     }
 }
 
-impl Shape {
+impl ClassLayout {
     /// What a slab's base must be a multiple of, for every block to be as aligned as its size is.
     #[inline]
     pub fn slab_align(&self) -> usize {
@@ -84,7 +84,7 @@ impl Shape {
         }
         Self {
             size,
-            reciprocal: Extent::reciprocal_of(size),
+            reciprocal: SpanEntry::reciprocal_of(size),
             slab_len,
             blocks: (slab_len / size) as u16,
             cached: clamp((128 << 10) / size, 4, 256) as u16,
@@ -102,24 +102,24 @@ const fn clamp(value: usize, least: usize, most: usize) -> usize {
     }
 }
 
-static SHAPES: [Shape; CLASSES] = {
-    let mut shapes = [const { Shape::new(0) }; CLASSES];
+static LAYOUTS: [ClassLayout; CLASSES] = {
+    let mut layouts = [const { ClassLayout::new(0) }; CLASSES];
     let mut index = 0;
     while index < CLASSES {
-        shapes[index] = Shape::new(index);
-        assert!(shapes[index].slab_len.is_multiple_of(PAGE));
-        assert!(shapes[index].blocks as usize <= SLAB_BLOCKS);
+        layouts[index] = ClassLayout::new(index);
+        assert!(layouts[index].slab_len.is_multiple_of(PAGE));
+        assert!(layouts[index].blocks as usize <= SLAB_BLOCKS);
         index += 1;
     }
-    assert!(shapes[CLASSES - 1].size == SMALL_MAX);
-    shapes
+    assert!(layouts[CLASSES - 1].size == SMALL_MAX);
+    layouts
 };
 
 static BY_REACH: [Class; SMALL_MAX / 8] = {
     let mut table = [Class(0); SMALL_MAX / 8];
     let (mut entry, mut class) = (0, 0);
     while entry < table.len() {
-        if entry * 8 >= SHAPES[class].size {
+        if entry * 8 >= LAYOUTS[class].size {
             class += 1;
         }
         table[entry] = Class(class as u8);
@@ -137,9 +137,9 @@ mod tests {
         for align in (0..=16).map(|shift| 1 << shift) {
             for size in 1..=SMALL_MAX {
                 let layout = Layout::from_size_align(size, align).unwrap();
-                let shape = Class::of(layout).unwrap().shape();
-                assert!(shape.size >= size && shape.size.is_multiple_of(align));
-                assert!(shape.slab_align() >= align);
+                let class = Class::of(layout).unwrap().layout();
+                assert!(class.size >= size && class.size.is_multiple_of(align));
+                assert!(class.slab_align() >= align);
             }
         }
     }

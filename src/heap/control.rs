@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::allocation::{Reclaim, reclaim};
 use super::arena::Arena;
-use super::{advice, growth, route, thread};
+use super::{idle, route, thread};
 use crate::backing;
+use crate::base::Kind;
+use crate::base::reclaim::Depth;
 use crate::config::{Config, settings};
-use crate::counters::{Kind, Stats};
+use crate::counters::Stats;
 
 /// Reads the counters. Other threads go on meanwhile, so the figures are exact only at rest.
 ///
@@ -27,7 +28,7 @@ pub fn stats() -> Stats {
     }
     backing::for_each_segment(|segment| {
         if segment.is_demoted() {
-            let kind = segment.source().kind() as usize;
+            let kind = segment.backing().kind() as usize;
             let moved = (segment.used.load(Relaxed) as isize).min(live[kind].max(0));
             live[kind] -= moved;
             live[Kind::Plain as usize] += moved;
@@ -39,27 +40,27 @@ pub fn stats() -> Stats {
 
 /// Hands cached memory of every kind back to the system and the driver, now.
 ///
-/// Idle memory goes back by itself within seconds, so this is for when another user needs it at
-/// once. It keeps `CUHEAP_RESERVE`, and may wait for running kernels. Other threads' caches of small
-/// blocks are emptied at their next allocation.
+/// Unpinning waits for running kernels and holds up other threads' launches, so call this when the
+/// GPU is idle. Without it, pinned and managed memory go back only at a limit or on a machine that is
+/// short of memory. It keeps `CUHEAP_RESERVE`. Other threads' caches of small blocks are emptied at
+/// their next allocation.
 pub fn trim() {
-    reclaim(Reclaim::Trim);
+    idle::reclaim(None, Depth::Caches, usize::MAX);
+    backing::janitor::unpin_leftovers();
     thread::ask_all_to_flush();
     thread::current().flush();
-    advice::clear_freed();
-    backing::unregister_forked();
+    Arena::free_advised();
     for arena in Arena::all() {
         arena.drain_shards();
         arena.release_vacant(|pages, span| span.is_demoted() || !pages.is_reserve(span));
     }
     let dirty = Arena::PLAIN.pages().lock().dirty;
-    growth::purge(dirty);
+    Arena::purge(dirty);
 }
 
 /// Changes settings from code. Call it at the top of `main`.
 ///
-/// An environment variable wins over the value given here. If any value is bad, or differs from one
-/// that cuheap has already acted on, the error names it and nothing changes.
+/// An environment variable wins over the value given here.
 ///
 /// ```
 /// use cuheap::{Config, Policy};
@@ -67,6 +68,10 @@ pub fn trim() {
 /// cuheap::configure(Config::new().policy(Policy::Pinned).pinned_limit(4 << 30))?;
 /// # Ok::<(), cuheap::Error>(())
 /// ```
+///
+/// # Errors
+/// If any value is bad, or differs from one that cuheap has already acted on. The error names it,
+/// and nothing changes.
 pub fn configure(config: Config) -> crate::Result<()> {
     config.apply()?;
     thread::ask_all_to_flush();

@@ -1,8 +1,8 @@
 //! Holds the heap still across `fork`, so that the child gets it in one piece.
 
 use super::arena::Arena;
-use super::{advice, janitor, thread};
-use crate::driver::sync::{ForkLock, Lock};
+use super::{marks, thread};
+use crate::base::sync::{ForkLock, Lock};
 use crate::{backing, registry};
 
 /// Lets one thread at a time through the handlers.
@@ -15,7 +15,7 @@ fn locks_within_threads() -> impl Iterator<Item = &'static dyn ForkLock> {
     let pages = Arena::all().map(|arena| arena.pages() as &dyn ForkLock);
     (shards.map(|shard| shard as &dyn ForkLock))
         .chain(pages)
-        .chain([&advice::FREED as &dyn ForkLock])
+        .chain([&marks::FREED as &dyn ForkLock])
 }
 
 /// Runs `look` with every shard and page heap locked.
@@ -35,7 +35,7 @@ fn hold_heap() {
 /// # Safety
 /// This thread, or the one that it was forked from, called `hold_heap`.
 unsafe fn release_heap() {
-    // SAFETY: as the caller promises.
+    // SAFETY: `hold_heap` took each of these locks.
     unsafe {
         locks_within_threads().for_each(|lock| lock.release());
         thread::THREADS.release();
@@ -45,8 +45,7 @@ unsafe fn release_heap() {
 extern "C" fn prepare() {
     FORKING.hold();
     // First, because whoever holds a lease may have to allocate before letting go.
-    backing::fork::drain_leases();
-    backing::fork::ask_the_driver();
+    backing::fork::stop_copies();
     hold_heap();
     backing::fork::prepare();
     registry::fork_locks().into_iter().for_each(ForkLock::hold);
@@ -55,14 +54,14 @@ extern "C" fn prepare() {
 /// # Safety
 /// `prepare` has run, and `settle` is the backing layer's handler for this side of the fork.
 unsafe fn finish(settle: unsafe fn()) {
-    // SAFETY: as the caller promises.
+    // SAFETY: `prepare` took each of these locks, and called the backing layer's own.
     unsafe {
         for lock in registry::fork_locks() {
             lock.release();
         }
         settle();
         release_heap();
-        backing::fork::allow_leases();
+        backing::fork::allow_copies();
         FORKING.release();
     }
 }
@@ -76,7 +75,6 @@ extern "C" fn in_child() {
     // SAFETY: libc calls this after `prepare`.
     unsafe { finish(backing::fork::in_child) };
     thread::forget_others();
-    janitor::forget();
 }
 
 pub(super) fn install_handlers() {

@@ -4,9 +4,10 @@ use std::alloc::{GlobalAlloc, Layout};
 
 use super::arena::{Arena, Intent};
 use super::class::{Class, reach};
+use super::marks;
+use super::route::{self, Router};
 use super::span::Span;
 use super::thread::{self, Thread};
-use super::{marks, route};
 
 /// The global allocator. `CUHEAP_POLICY` chooses the kind of memory that it serves.
 ///
@@ -26,17 +27,15 @@ use super::{marks, route};
 /// assert!(cuheap::lookup(data.as_ptr()).is_some());
 /// ```
 #[derive(Debug, Default)]
-pub struct Heap {
-    pub(super) driver_visible: bool,
-}
+pub struct Heap(pub(super) Router);
 
 impl Heap {
     /// A heap that no correct program can tell from another, under any policy. It never calls the
     /// driver, and other CUDA libraries see all of it as pageable memory.
     pub const fn new() -> Self {
-        Self {
+        Self(Router {
             driver_visible: false,
-        }
+        })
     }
 
     /// A heap that the driver sees as pinned or managed, when the policy says so.
@@ -48,16 +47,16 @@ impl Heap {
     ///   candle. A [`Queue`](crate::Queue)'s copies do not.
     /// - No stream callback allocates, since an allocation may call the driver. It may free.
     pub const unsafe fn driver_visible() -> Self {
-        Self {
+        Self(Router {
             driver_visible: true,
-        }
+        })
     }
 
     /// The class of `layout`, if the thread's cache may serve it.
     #[inline(always)]
     fn cached_class(&self, thread: &Thread, layout: Layout) -> Option<Class> {
         let reach = reach(layout);
-        let limit = thread.fast_limit(self.driver_visible);
+        let limit = thread.fast_limit(self.0.driver_visible);
         // SAFETY: no fast limit is above `SMALL_MAX`.
         (reach < limit).then(|| unsafe { Class::of_small_reach(reach) })
     }
@@ -66,7 +65,7 @@ impl Heap {
     fn allocate(&self, layout: Layout, intent: Intent) -> *mut u8 {
         let thread = thread::current();
         let Some(class) = self.cached_class(thread, layout) else {
-            return self.allocate_slowly(layout, intent);
+            return self.0.allocate_slowly(layout, intent);
         };
         let Some(addr) = thread.bin(class).pop() else {
             return self.allocate_after_miss(layout, intent, class);
@@ -85,7 +84,7 @@ impl Heap {
         if simple && intent != Intent::Zeroed {
             return thread.refill(class).unwrap_or(0) as *mut u8;
         }
-        self.allocate_slowly(layout, intent)
+        self.0.allocate_slowly(layout, intent)
     }
 
     /// Tries to give a block a new layout without moving it.
@@ -97,12 +96,13 @@ impl Heap {
         };
         // A block moves to the kind that is wanted now, but is not unpinned just for being small.
         // One that is plain for want of room is resized too, or each step would be a copy.
-        let stays = match (self.route(thread, new.size()).1, thread.scope.get()) {
+        let stays = match (self.0.route(thread, new.size()).1, thread.scope.get()) {
             (Ok(wanted), Some(_)) => wanted == Arena::of(span),
             (Ok(wanted), None) => {
                 wanted == Arena::of(span)
                     || wanted == Arena::PLAIN
-                    || self.route(thread, old.size()).1 == Ok(wanted) && route::is_refusing(wanted)
+                    || self.0.route(thread, old.size()).1 == Ok(wanted)
+                        && route::is_refusing(wanted)
             }
             (Err(_), _) => true,
         };
@@ -138,7 +138,7 @@ unsafe impl GlobalAlloc for Heap {
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller promises that this is a layout.
+        // SAFETY: `realloc` requires a size that is valid with this alignment.
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
         if Class::of(old) == Class::of(new) {
             let cached = self.cached_class(thread::current(), new);
@@ -171,21 +171,22 @@ unsafe impl GlobalAlloc for Heap {
 }
 
 /// # Safety
-/// As for `dealloc`.
+/// `addr` is a live block of the global heap, and is not used again.
 #[inline(never)]
 unsafe fn free_uncached(addr: usize) {
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller gives up a block that an arena allocated.
     unsafe { Arena::free(addr, thread::current().shard()) };
 }
 
 /// Frees a small block that may be marked, or from another arena than the cache's.
 ///
 /// # Safety
-/// As for `dealloc`.
+/// `addr` is a live block of the global heap, and is not used again.
 #[inline(never)]
 unsafe fn free_with_care(addr: usize, class: Class) {
     let thread = thread::current();
-    // SAFETY: as the caller promises.
+    // SAFETY: the caller gives up a live small block. It goes to the cache only once it is known to
+    // be unmarked and from the cache's arena.
     unsafe {
         let slab = Span::slab_at(addr);
         if Arena::of(slab) != thread.home() || marks::is_marked(slab, addr) {
@@ -197,19 +198,20 @@ unsafe fn free_with_care(addr: usize, class: Class) {
 }
 
 /// # Safety
-/// As for `dealloc`; the block is unmarked, and is from the home arena if the thread has one.
+/// `addr` is a live, unmarked block of this class, which is not used again. If the thread has a
+/// cache, the block is from its arena.
 #[inline(never)]
 unsafe fn free_to_full_bin(addr: usize, class: Class) {
     let thread = thread::current();
     if thread.has_cache() {
-        thread.shed(class, usize::from(class.shape().cached) / 2);
+        thread.shed(class, usize::from(class.layout().cached) / 2);
         thread.bin(class).push(addr);
     } else {
         // A thread that only frees gets a cache too, so that its frees go back in batches.
         if !thread.is_routed() {
             thread.cache_from(route::first_home(Arena::PLAIN));
         }
-        // SAFETY: as the caller promises.
+        // SAFETY: the caller gives up a live block, which no cache has taken.
         unsafe { free_uncached(addr) };
     }
 }

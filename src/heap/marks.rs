@@ -3,14 +3,16 @@
 //! A mark is a word beside the block's span, with three flags and a ticket; a free makes it 0.
 //! Words are never unmapped and no ticket is drawn twice, so a watch needs no destructor.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use crossbeam::utils::CachePadded;
 
-use super::advice;
 use super::class::{CLASSES, Class};
 use super::span::Span;
+use crate::base::list::{Links, List, ListItem};
+use crate::base::sync::Lock;
 use crate::registry::{self, meta::Zeroed};
 
 /// The ticket is the block's own.
@@ -102,15 +104,15 @@ pub(crate) fn take_moved(addr: usize) -> Option<Ticket> {
 }
 
 fn live_span(addr: usize) -> Option<&'static Span> {
-    registry::region_at(addr)?;
-    Span::at(addr).filter(|span| span.extent.block_at(addr).is_some())
+    registry::segment_at(addr)?;
+    Span::at(addr).filter(|span| span.entry.block_at(addr).is_some())
 }
 
 /// `change` must leave a flag set.
 fn mark(addr: usize, change: impl Fn(usize) -> usize) -> Option<&'static AtomicUsize> {
     let span = live_span(addr)?;
     if let Some(class) = span.class.get() {
-        provide_table(span, class.shape().blocks.into())?;
+        provide_table(span, class.layout().blocks.into())?;
     }
     let word = word_of(span, addr)?;
     let before = word
@@ -152,7 +154,7 @@ fn provide_table(span: &Span, blocks: usize) -> Option<()> {
 fn word_of(span: &'static Span, addr: usize) -> Option<&'static AtomicUsize> {
     match span.class.get() {
         None => Some(&span.mark),
-        Some(_) => table_at(span.marks.load(Acquire)).get(span.extent.index_of(addr)),
+        Some(_) => table_at(span.marks.load(Acquire)).get(span.entry.index_of(addr)),
     }
 }
 
@@ -194,9 +196,53 @@ pub(super) fn on_free(span: &'static Span, addr: usize) -> bool {
     let advised = is_advised(span, addr);
     clear(span, addr);
     if advised {
-        advice::hold(addr);
+        hold(addr);
     }
     !advised
+}
+
+/// A freed block that still has advice.
+struct AdvisedBlock {
+    addr: Cell<usize>,
+    links: Links<Self>,
+}
+
+// SAFETY: `FREED` guards the cells.
+unsafe impl Sync for AdvisedBlock {}
+// SAFETY: it holds only an integer and optional references.
+unsafe impl Zeroed for AdvisedBlock {}
+
+impl ListItem for AdvisedBlock {
+    fn links(&self) -> &Links<Self> {
+        &self.links
+    }
+}
+
+pub(super) struct Freed {
+    waiting: List<AdvisedBlock>,
+    spare: List<AdvisedBlock>,
+}
+
+pub(super) static FREED: Lock<Freed> = Lock::new(Freed {
+    waiting: List::new(),
+    spare: List::new(),
+});
+
+/// Keeps a freed block out of use until its advice is cleared, which `dealloc` may not do.
+fn hold(addr: usize) {
+    let mut freed = FREED.lock();
+    if let Some(held) = freed.spare.pop_front().or_else(AdvisedBlock::leak) {
+        held.addr.set(addr);
+        freed.waiting.push_back(held);
+    }
+}
+
+/// A block that [`on_free`] has held back. The caller clears its advice and frees it.
+pub(super) fn take_held() -> Option<usize> {
+    let mut freed = FREED.lock();
+    let held = freed.waiting.pop_front()?;
+    freed.spare.push_front(held);
+    Some(held.addr.get())
 }
 
 #[cfg(test)]

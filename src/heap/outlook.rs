@@ -1,9 +1,11 @@
 //! What a policy would do on this machine.
 
-use super::Heap;
-use crate::backing::{self, Source};
-use crate::config::{Bytes, Policy, settings};
-use crate::counters::Kind;
+use super::arena::Intent;
+use super::{Heap, allocation, idle};
+use crate::backing::{self, Backing};
+use crate::base::Bytes;
+use crate::base::Kind;
+use crate::config::{Policy, settings};
 use crate::driver::{Refusal, Session};
 use crate::registry::CHUNK;
 
@@ -31,8 +33,8 @@ impl Heap {
     /// assert!(outlook.reason.contains("driver_visible"));
     /// ```
     pub fn outlook(&self, policy: Policy) -> Outlook {
-        let described = (self.source_of(policy.kind(), false))
-            .and_then(|source| describe(source, Bytes(settings().min_size_under(policy))));
+        let described = (self.0.backing_of(policy.kind(), false))
+            .and_then(|backing| describe(backing, Bytes(settings().min_size_under(policy))));
         Outlook {
             kind: described.as_ref().map_or(Kind::Plain, |_| policy.kind()),
             as_asked: described.is_ok(),
@@ -41,20 +43,20 @@ impl Heap {
     }
 }
 
-fn describe(source: Source, min_size: Bytes) -> Result<String, Refusal> {
-    let (limit, how) = match source {
-        Source::Plain => {
+fn describe(backing: Backing, min_size: Bytes) -> Result<String, Refusal> {
+    let (limit, how) = match backing {
+        Backing::Plain => {
             return Ok("the heap is ordinary memory, and large copies are staged".into());
         }
-        Source::Managed => (
+        Backing::Managed => (
             backing::managed_limit()?,
             "managed, so kernels can follow their pointers",
         ),
-        Source::Pinned => (
+        Backing::Visible => (
             try_pinning()?,
             "pinned, and every CUDA library copies them by DMA",
         ),
-        Source::Twin => {
+        Backing::TwinHeap | Backing::Pinned => {
             backing::check_twins(CHUNK)?;
             let how =
                 "twin-mapped: cuheap copies them by DMA, and other libraries see pageable memory";
@@ -71,9 +73,13 @@ fn describe(source: Source, min_size: Bytes) -> Result<String, Refusal> {
 fn try_pinning() -> Result<usize, Refusal> {
     drop(Session::open()?);
     let layout = std::alloc::Layout::new::<u8>();
-    let addr =
-        super::allocation::allocate(Kind::Pinned, layout, super::arena::Intent::Uninitialised)?;
+    let addr = allocation::allocate(
+        Backing::Pinned,
+        layout,
+        Intent::Uninitialised,
+        idle::PATIENTLY,
+    )?;
     // SAFETY: the block was just allocated.
-    unsafe { super::allocation::free(addr) };
+    unsafe { allocation::free(addr) };
     Ok(settings().pinned_limit())
 }

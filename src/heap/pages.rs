@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::shard::CACHED_SPAN_MAX;
 use super::span::Span;
-use crate::backing::{Segment, Source};
-use crate::registry::list::List;
+use crate::backing::{Backing, Segment};
+use crate::base::list::List;
 use crate::registry::meta::Zeroed;
 use crate::registry::{self, PAGE};
 
@@ -90,8 +90,8 @@ impl Pages {
     }
 
     fn file(&mut self, span: &'static Span) {
-        let second = match span.source.get() {
-            Source::Plain => span.dirty().is_empty(),
+        let second = match span.backing.get() {
+            Backing::Plain => span.dirty().is_empty(),
             _ => span
                 .segment
                 .get()
@@ -125,10 +125,10 @@ impl Pages {
     fn split(&mut self, span: &'static Span, addr: usize) -> Option<&'static Span> {
         let upper = self.spare.pop_front().or_else(Span::leak)?;
         let (range, dirty) = (span.range(), span.dirty());
-        upper.extent.set_base(addr);
+        upper.entry.set_base(addr);
         upper.len.set(range.end - addr);
         upper.segment.set(span.segment.get());
-        upper.source.set(span.source.get());
+        upper.backing.set(span.backing.get());
         span.len.set(addr - range.start);
         upper.set_dirty(dirty.clone());
         span.set_dirty(dirty);
@@ -165,14 +165,14 @@ impl Pages {
     /// Adds a new segment's pages. `None` if there is no room for a record.
     pub fn adopt(&mut self, segment: &'static Segment) -> Option<&'static Span> {
         let span = self.spare.pop_front().or_else(Span::leak)?;
-        span.extent.set_base(segment.region.range().start);
+        span.entry.set_base(segment.entry.range().start);
         span.len.set(segment.len());
         span.segment.set(Some(segment));
-        span.source.set(segment.source());
+        span.backing.set(segment.backing());
         span.before.set(None);
         span.after.set(None);
         // The system's memory comes zeroed, and the driver's does not.
-        let zeroed = segment.source() != Source::Managed;
+        let zeroed = segment.backing() != Backing::Managed;
         span.set_dirty(if zeroed { 0..0 } else { span.range() });
         (segment.first_span).store(ptr::from_ref(span) as usize, Relaxed);
         self.size += segment.len();
@@ -235,9 +235,9 @@ impl Pages {
     }
 
     fn suits(&self, span: &Span, len: usize, fit: Fit) -> bool {
-        match (fit, span.source.get()) {
-            (Fit::Any, _) | (Fit::Good, Source::Plain) => true,
-            (_, Source::Plain) => span.dirty().start == span.base() && span.dirty().len() >= len,
+        match (fit, span.backing.get()) {
+            (Fit::Any, _) | (Fit::Good, Backing::Plain) => true,
+            (_, Backing::Plain) => span.dirty().start == span.base() && span.dirty().len() >= len,
             _ => {
                 let size = span.segment.get().map_or(0, Segment::len);
                 usize::from(span.filed.get()) == FIRST + 1
@@ -298,7 +298,7 @@ impl Pages {
             old.end
         };
         let from = (changed / registry::CHUNK * registry::CHUNK).max(old.start);
-        registry::enter_extent(from..span.range().end, &span.extent);
+        registry::enter_span(from..span.range().end, &span.entry);
         span.open_large();
         Some(())
     }
@@ -368,7 +368,7 @@ fn join(span: &'static Span, after: Option<&'static Span>) {
 }
 
 fn account(span: &Span, taken: usize, given: usize) {
-    let in_use = &span.source.get().kind().counters().in_use;
+    let in_use = &span.backing.get().kind().counters().in_use;
     if taken > 0 {
         in_use.add(taken);
     } else {

@@ -4,16 +4,19 @@ use std::alloc::Layout;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::allocation::{self, Allocation, Reclaim};
-use crate::config::Bytes;
-use crate::counters::{Gauge, Kind};
+use super::allocation::{self, Allocation, Charge};
+use super::idle;
+use crate::backing::Backing;
+use crate::base::reclaim::Depth;
+use crate::base::{Bytes, Kind};
+use crate::counters::Gauge;
 use crate::{Error, ErrorKind, Result};
 
 /// Memory of one kind with its own limit and counters, for a library that does not own the global
 /// allocator.
 ///
 /// Its blocks come from the heap's warm memory and count against the process's limit as well. It
-/// never falls back to another kind. Clones share the pool, and its blocks may outlive them all.
+/// never falls back to another kind, nor waits for the GPU. Clones share the pool, and its blocks may outlive them all.
 ///
 /// ```
 /// use cuheap::allocator_api2::vec::Vec;
@@ -26,13 +29,13 @@ use crate::{Error, ErrorKind, Result};
 /// # Ok::<(), cuheap::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Pool(Arc<Shared>);
+pub struct Pool(Arc<PoolState>);
 
 #[derive(Debug)]
-struct Shared {
-    kind: Kind,
+struct PoolState {
+    backing: Backing,
     limit: usize,
-    live: Gauge,
+    live: Arc<Gauge>,
     allocations: AtomicU64,
     refusals: AtomicU64,
 }
@@ -51,33 +54,57 @@ pub struct PoolStats {
     pub refusals: u64,
 }
 
-/// Bytes that count against a pool until this is dropped.
-#[derive(Debug)]
-pub(super) struct Charge(Pool, usize);
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.0.refund(self.1);
-    }
-}
-
 impl Pool {
-    /// A pool of plain, pinned or managed memory that holds `limit` bytes at most. It takes no
-    /// memory until it is used.
+    /// A pool of plain or pinned memory that holds `limit` bytes at most. It takes no memory until it
+    /// is used. Pinned blocks are twin-mapped, like those of [`PinnedAlloc`](struct@crate::PinnedAlloc).
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] for any other kind. Managed memory needs
+    /// [`driver_visible`](Self::driver_visible).
     pub fn new(kind: Kind, limit: usize) -> Result<Self> {
-        allocation::check_host(kind)?;
-        Ok(Self(Arc::new(Shared {
-            kind,
+        match allocation::backing_of(kind)? {
+            Backing::Managed => Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "cudarc's safe copies do not wait for managed memory, so a pool of it is made by \
+                 `unsafe { Pool::driver_visible(Kind::Managed, limit) }`; keep its contract",
+            )),
+            backing => Ok(Self::of(backing, limit)),
+        }
+    }
+
+    /// A pool whose collections the driver sees as pinned or managed, at their own addresses. A
+    /// [`Pinned`](crate::Pinned) box in it is twin-mapped all the same.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] for device memory.
+    ///
+    /// # Safety
+    /// The contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for the blocks of
+    /// this pool and its clones.
+    pub unsafe fn driver_visible(kind: Kind, limit: usize) -> Result<Self> {
+        match allocation::backing_of(kind)? {
+            Backing::Pinned => Ok(Self::of(Backing::Visible, limit)),
+            backing => Ok(Self::of(backing, limit)),
+        }
+    }
+
+    fn of(backing: Backing, limit: usize) -> Self {
+        Self(Arc::new(PoolState {
+            backing,
             limit,
-            live: Gauge::new(),
+            live: Arc::new(Gauge::new()),
             allocations: AtomicU64::new(0),
             refusals: AtomicU64::new(0),
-        })))
+        }))
+    }
+
+    pub(super) fn backing(&self) -> Backing {
+        self.0.backing
     }
 
     /// The kind of all its blocks.
     pub fn kind(&self) -> Kind {
-        self.0.kind
+        self.0.backing.kind()
     }
 
     /// The most bytes that it holds at once.
@@ -98,7 +125,7 @@ impl Pool {
     pub(crate) fn allocation(&self, layout: Layout, zeroed: bool) -> Result<Allocation> {
         let size = layout.size();
         let mut block = self.charged(size, || Allocation::new(self.kind(), layout, zeroed))?;
-        block._charge = Some(Box::new(Charge(self.clone(), size)));
+        block._charge = Some(Box::new(Charge(self.0.live.clone(), size)));
         Ok(block)
     }
 
@@ -111,7 +138,8 @@ impl Pool {
         let charge = || self.0.live.add_within(size, self.0.limit);
         let outcome = charge()
             .or_else(|_| {
-                allocation::reclaim(Reclaim::Pressure);
+                // What is freed may be another pool's, so no number of bytes is enough.
+                idle::reclaim(Some(self.kind()), Depth::Finished, usize::MAX);
                 charge()
             })
             .map_err(|held| self.full(size, held))
@@ -135,7 +163,7 @@ impl Pool {
             format_args!(
                 "cannot get {size} of {} memory: the pool's limit of {limit} would be passed, \
                  with {held} held already; free some or make a larger pool",
-                self.0.kind
+                self.kind()
             ),
         )
     }

@@ -7,38 +7,43 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use super::arena::{Arena, Intent};
 use super::class::{Class, SMALL_MAX};
 use super::thread::{self, Thread};
-use super::{Heap, marks};
-use crate::backing::{self, Source};
+use super::{idle, marks};
+use crate::backing::{self, Backing};
+use crate::base::Kind;
 use crate::config::{Key, Policy, settings};
-use crate::counters::Kind;
 use crate::driver::{self, Refusal};
 
 const UNSET: u8 = u8::MAX;
+/// After a refusal, this many of a thread's small blocks go plain before it asks again.
 const BACKOFF: u8 = u8::MAX;
 
-/// The arena of the first cache. A class is mixed once any other arena has a part in it.
+/// `dealloc` puts a small block in the thread's cache without asking which arena it is from. That is
+/// right while all caches and all blocks of its class are of one arena: this one, which the first
+/// cache chose. Once another arena serves a class, the class is marked as mixed, and its frees ask.
 static FIRST_HOME: AtomicU8 = AtomicU8::new(UNSET);
-/// The source of the global heap's pinned memory, once there is such a heap.
-static PINNED_SOURCE: AtomicU8 = AtomicU8::new(Source::Pinned as u8);
+/// The backing of the global heap's pinned memory; that of boxes until there is such a heap.
+static PINNED_BACKING: AtomicU8 = AtomicU8::new(Backing::Pinned as u8);
 /// By constructor, once the settings are fixed: the policy's arena, and the least size that it takes.
 static SETTLED: [OnceLock<(Arena, usize)>; 2] = [const { OnceLock::new() }; 2];
-static REFUSING: [AtomicBool; Source::ALL.len()] = [const { AtomicBool::new(false) }; 4];
-/// By source, why it will never serve the global heap.
-static GIVEN_UP: [OnceLock<Refusal>; Source::ALL.len()] = [const { OnceLock::new() }; 4];
+static REFUSING: [AtomicBool; Backing::ALL.len()] =
+    [const { AtomicBool::new(false) }; Backing::ALL.len()];
+/// By backing, why it will never serve the global heap.
+static GIVEN_UP: [OnceLock<Refusal>; Backing::ALL.len()] =
+    [const { OnceLock::new() }; Backing::ALL.len()];
 
 /// The arena that every cache may take unmixed blocks for. `proposal` becomes it if none has.
 pub(super) fn first_home(proposal: Arena) -> Arena {
     if FIRST_HOME.load(Relaxed) == UNSET {
         let _ = FIRST_HOME.compare_exchange(UNSET, proposal.0 as u8, Relaxed, Relaxed);
     }
-    Arena(Source::ALL[usize::from(FIRST_HOME.load(Relaxed) & 3)])
+    Arena(Backing::from_index(FIRST_HOME.load(Relaxed)))
 }
 
 /// The arena that `CUHEAP_RESERVE` is for.
 pub(super) fn reserve_arena() -> Arena {
     match settings().policy() {
-        Policy::Pinned => Arena(Source::ALL[usize::from(PINNED_SOURCE.load(Relaxed) & 3)]),
-        _ => Arena(Source::Pinned),
+        Policy::Pinned => Arena(Backing::from_index(PINNED_BACKING.load(Relaxed))),
+        _ => Arena(Backing::Pinned),
     }
 }
 
@@ -67,24 +72,30 @@ fn kind_by_policy(size: usize) -> Kind {
     }
 }
 
-impl Heap {
+/// Routes the blocks of one of `Heap`'s constructors.
+#[derive(Debug, Default)]
+pub(super) struct Router {
+    pub driver_visible: bool,
+}
+
+impl Router {
     #[inline]
-    pub(super) fn source_of(&self, kind: Kind, scoped: bool) -> Result<Source, Refusal> {
+    pub(super) fn backing_of(&self, kind: Kind, scoped: bool) -> Result<Backing, Refusal> {
         match kind {
-            Kind::Pinned if self.driver_visible => Ok(Source::Pinned),
-            Kind::Pinned => Ok(Source::Twin),
-            Kind::Managed if self.driver_visible || scoped => Ok(Source::Managed),
+            Kind::Pinned if self.driver_visible => Ok(Backing::Visible),
+            Kind::Pinned => Ok(Backing::TwinHeap),
+            Kind::Managed if self.driver_visible || scoped => Ok(Backing::Managed),
             Kind::Managed => Err(Refusal::SafeConstructor),
-            _ => Ok(Source::Plain),
+            _ => Ok(Backing::Plain),
         }
     }
 
     #[inline]
     fn arena_of(&self, kind: Kind, scoped: bool) -> Result<Arena, Refusal> {
-        let source = self.source_of(kind, scoped)?;
-        GIVEN_UP[source as usize]
+        let backing = self.backing_of(kind, scoped)?;
+        GIVEN_UP[backing as usize]
             .get()
-            .map_or(Ok(Arena(source)), |&refusal| Err(refusal))
+            .map_or(Ok(Arena(backing)), |&refusal| Err(refusal))
     }
 
     /// The kind that this thread wants a block of `size` bytes to be, and the arena for it.
@@ -109,8 +120,8 @@ impl Heap {
     fn settle(&self) {
         if self.settled().get().is_none() {
             let settings = settings().fix(Key::Policy).fix(Key::MinSize);
-            if let Ok(source) = self.source_of(settings.policy().kind(), false) {
-                let _ = self.settled().set((Arena(source), settings.min_size()));
+            if let Ok(backing) = self.backing_of(settings.policy().kind(), false) {
+                let _ = self.settled().set((Arena(backing), settings.min_size()));
             }
         }
     }
@@ -119,8 +130,8 @@ impl Heap {
     #[cold]
     fn open_cache(&self, thread: &'static Thread) -> [usize; 2] {
         thread.shard();
-        if !self.driver_visible {
-            PINNED_SOURCE.store(Source::Twin as u8, Relaxed);
+        if let Ok(backing) = self.backing_of(Kind::Pinned, false) {
+            PINNED_BACKING.store(backing as u8, Relaxed);
         }
         if settings().policy() == Policy::Pinned {
             reserve_arena().pin_reserve();
@@ -136,8 +147,9 @@ impl Heap {
             // Once for the thread's small blocks, which its cache will serve uncounted.
             refusal.fall_back(kind);
         }
-        let serving = |heap: &Self, size| {
-            heap.arena_of(kind_by_policy(size), false)
+        let serving = |router: &Self, size| {
+            router
+                .arena_of(kind_by_policy(size), false)
                 .unwrap_or(Arena::PLAIN)
         };
         let home = serving(self, 1);
@@ -146,8 +158,11 @@ impl Heap {
         }
         thread.cache_from(home);
         [false, true].map(|driver_visible| {
-            let heap = Self { driver_visible };
-            match (serving(&heap, 1) == home, serving(&heap, SMALL_MAX) == home) {
+            let router = Self { driver_visible };
+            match (
+                serving(&router, 1) == home,
+                serving(&router, SMALL_MAX) == home,
+            ) {
                 (true, true) => SMALL_MAX,
                 (true, false) => settings().min_size().saturating_sub(1).min(SMALL_MAX),
                 (false, _) => 0,
@@ -204,8 +219,8 @@ impl Heap {
 /// has to stay plain is as fast as a plain one.
 fn probe(arena: Arena) {
     let outcome = match arena.0 {
-        Source::Pinned => driver::ready(),
-        Source::Managed => {
+        Backing::Visible => driver::ready(),
+        Backing::Managed => {
             settings().fix(Key::ManagedLimit);
             backing::managed_limit()
         }
@@ -240,8 +255,14 @@ fn allocate_or_back_off(
         return Err(refusal);
     }
     let mut outcome = allocate_in(thread, arena, layout, intent);
-    if outcome.is_err_and(Refusal::is_shortage) && thread.home().0.kind() == arena.0.kind() {
-        thread.flush();
+    if let Err(refusal) = outcome
+        && refusal.is_shortage()
+        && !refusal.is_hopeless()
+    {
+        if thread.home().0.kind() == arena.0.kind() {
+            thread.flush();
+        }
+        idle::make_room(arena.0.kind(), refusal, idle::PATIENTLY);
         outcome = allocate_in(thread, arena, layout, intent);
     }
     if outcome.is_err() != is_refusing(arena) {

@@ -1,7 +1,7 @@
 //! Routes one thread's allocations to a kind for a while.
 
 use super::thread;
-use crate::counters::Kind;
+use crate::base::Kind;
 
 fn scoped<R>(kind: Kind, body: impl FnOnce() -> R) -> R {
     struct Restore(Option<Kind>);

@@ -5,8 +5,8 @@
 
 use super::class::{CLASSES, Class};
 use super::span::Span;
+use crate::base::list::List;
 use crate::registry::PAGE;
-use crate::registry::list::List;
 
 /// The longest span that a shard keeps.
 pub(super) const CACHED_SPAN_MAX: usize = 64 * PAGE;
@@ -63,21 +63,21 @@ impl Shard {
                 slabs.remove(slab);
             }
         }
-        self.live = self.live.wrapping_add(taken * class.shape().size);
+        self.live = self.live.wrapping_add(taken * class.layout().size);
         taken
     }
 
     /// Frees the leading `blocks` that are in `slab`, one of this shard's, and gives their number.
     #[inline]
     pub fn put_blocks(&mut self, class: Class, slab: &'static Span, blocks: &[usize]) -> usize {
-        let (shape, slabs) = (class.shape(), &mut self.slabs[class.index()]);
+        let (layout, slabs) = (class.layout(), &mut self.slabs[class.index()]);
         if slab.free.get() == 0 {
             slabs.push_back(slab);
         }
         let count = slab.put_blocks(blocks);
-        self.live = self.live.wrapping_sub(count * shape.size);
+        self.live = self.live.wrapping_sub(count * layout.size);
         // The last slab of a class stays, so that one block coming and going costs no slab.
-        if slab.free.get() == shape.blocks && slabs.iter().nth(1).is_some() {
+        if slab.free.get() == layout.blocks && slabs.iter().nth(1).is_some() {
             slabs.remove(slab);
             self.keep(slab);
         }
@@ -109,7 +109,7 @@ impl Shard {
     #[inline]
     pub fn keep(&mut self, span: &'static Span) {
         let index = (span.len.get() / PAGE - 1) % self.spans.len();
-        span.extent.close();
+        span.entry.close();
         self.spans[index].push_front(span);
         self.lengths |= 1 << index;
         self.cached += span.len.get();
@@ -169,7 +169,7 @@ impl Shard {
             // Only a slab that was once alone can be empty, and it is still at the front.
             let slabs = &mut self.slabs[class.index()];
             if let Some(slab) = slabs.first()
-                && slab.free.get() == class.shape().blocks
+                && slab.free.get() == class.layout().blocks
             {
                 slabs.remove(slab);
                 self.keep(slab);

@@ -6,20 +6,20 @@ use std::ptr;
 use std::sync::atomic::AtomicUsize;
 
 use super::class::{Class, SLAB_BLOCKS};
-use crate::backing::{Segment, Source};
-use crate::counters::Kind;
-use crate::registry::list::{Linked, Links};
+use crate::backing::{Backing, Segment};
+use crate::base::Kind;
+use crate::base::list::{Links, ListItem};
 use crate::registry::meta::Zeroed;
-use crate::registry::{self, Extent};
+use crate::registry::{self, SpanEntry};
 
-/// `extent` comes first, so that the page map's pointer to it also points to the span. The first
+/// `entry` comes first, so that the page map's pointer to it also points to the span. The first
 /// cache line holds all that a small free needs but the bitmap.
 ///
 /// The arena's page lock guards `filed`, `idle`, `before` and `after`, and everything of a free
 /// span. A slab's shard lock guards its counts and bitmap. The rest belongs to whoever holds the span.
 #[repr(C, align(64))]
 pub(super) struct Span {
-    pub extent: Extent,
+    pub entry: SpanEntry,
     pub len: Cell<usize>,
     /// The address of a slab's table of marks, or 0. The table stays with this record for good.
     pub marks: AtomicUsize,
@@ -31,7 +31,7 @@ pub(super) struct Span {
     pub class: Cell<Option<Class>>,
     /// The shard that a slab belongs to.
     pub owner: Cell<u8>,
-    pub source: Cell<Source>,
+    pub backing: Cell<Backing>,
     /// 0 unless the span is free; then the set of free lists that it is in, plus 1.
     pub filed: Cell<u8>,
     /// The janitor's rounds that it has been free for.
@@ -52,12 +52,12 @@ pub(super) struct Span {
     pub bitmap: [Cell<u64>; SLAB_BLOCKS / 64],
 }
 
-// SAFETY: the cells are guarded as said above.
+// SAFETY: each cell is used only under the page lock, under a shard's lock, or by the span's holder.
 unsafe impl Sync for Span {}
 // SAFETY: it holds integers, optional references, and enums whose tag 0 is a variant.
 unsafe impl Zeroed for Span {}
 
-impl Linked for Span {
+impl ListItem for Span {
     #[inline]
     fn links(&self) -> &Links<Self> {
         &self.links
@@ -66,28 +66,28 @@ impl Linked for Span {
 
 impl Span {
     #[inline]
-    fn of_extent(extent: &'static Extent) -> &'static Self {
-        // SAFETY: every extent in the map is the first field of a span.
-        unsafe { &*(ptr::from_ref(extent) as usize as *const Self) }
+    fn of_entry(entry: &'static SpanEntry) -> &'static Self {
+        // SAFETY: every entry in the map is the first field of a span.
+        unsafe { &*(ptr::from_ref(entry) as usize as *const Self) }
     }
 
     /// The span of the block that holds `addr`, if it is one of ours.
     #[inline]
     pub fn at(addr: usize) -> Option<&'static Self> {
-        registry::extent_at(addr).map(Self::of_extent)
+        registry::span_at(addr).map(Self::of_entry)
     }
 
     /// # Safety
     /// `addr` is in a small block that is live, or in a thread's cache.
     #[inline]
     pub unsafe fn slab_at(addr: usize) -> &'static Self {
-        // SAFETY: as the caller promises; no slab is as large as a chunk.
-        Self::of_extent(unsafe { registry::slab_at(addr) })
+        // SAFETY: a small block lies in a slab, and no slab is as large as a chunk.
+        Self::of_entry(unsafe { registry::slab_at(addr) })
     }
 
     #[inline]
     pub fn base(&self) -> usize {
-        self.extent.base()
+        self.entry.base()
     }
 
     #[inline]
@@ -106,8 +106,12 @@ impl Span {
 
     #[inline]
     pub fn is_demoted(&self) -> bool {
-        let is_plain = |segment: &Segment| segment.region.kind() == Kind::Plain;
-        self.source.get() != Source::Plain && self.segment.get().is_some_and(is_plain)
+        let is_plain = |segment: &Segment| segment.entry.kind() == Kind::Plain;
+        self.backing.get() != Backing::Plain && self.segment.get().is_some_and(is_plain)
+    }
+
+    pub fn needs_driver(&self) -> bool {
+        self.segment.get().is_some_and(Segment::needs_driver)
     }
 
     #[inline]
@@ -128,30 +132,30 @@ impl Span {
     #[inline]
     pub fn open_large(&self) {
         self.class.set(None);
-        self.extent.open(self.len.get(), 1, 0);
+        self.entry.open(self.len.get(), 1, 0);
     }
 
     /// Makes it a slab with every block free.
     pub fn open_slab(&self, class: Class, owner: u8) {
-        let shape = class.shape();
-        let blocks = usize::from(shape.blocks);
+        let layout = class.layout();
+        let blocks = usize::from(layout.blocks);
         let words = blocks.div_ceil(64);
         for word in &self.bitmap[..words] {
             word.set(u64::MAX);
         }
         self.bitmap[words - 1].set(u64::MAX >> (64 * words - blocks));
         self.words_with_free.set(u32::MAX >> (32 - words));
-        self.free.set(shape.blocks);
+        self.free.set(layout.blocks);
         self.class.set(Some(class));
         self.owner.set(owner);
-        self.extent.open(shape.size, blocks, shape.reciprocal);
+        self.entry.open(layout.size, blocks, layout.reciprocal);
     }
 
     /// Takes a slab's lowest free blocks, as many as fit in `out`, and gives their number.
     #[inline]
     pub fn take_blocks(&self, out: &mut [usize]) -> usize {
         let count = out.len().min(self.free.get().into());
-        let (base, size) = (self.base(), self.extent.block_size());
+        let (base, size) = (self.base(), self.entry.block_size());
         let (mut words, mut taken) = (self.words_with_free.get(), 0);
         while taken < count {
             let index = words.trailing_zeros() as usize % self.bitmap.len();
@@ -172,13 +176,13 @@ impl Span {
     /// Frees the leading `blocks` that are in this slab, and gives their number.
     #[inline]
     pub fn put_blocks(&self, blocks: &[usize]) -> usize {
-        let (base, len, reciprocal) = (self.base(), self.len.get(), self.extent.reciprocal());
+        let (base, len, reciprocal) = (self.base(), self.len.get(), self.entry.reciprocal());
         let (mut words, mut count) = (self.words_with_free.get(), 0);
         for offset in blocks.iter().map(|addr| addr.wrapping_sub(base)) {
             if offset >= len {
                 break;
             }
-            let block = Extent::divide(offset, reciprocal);
+            let block = SpanEntry::divide(offset, reciprocal);
             let index = block / 64 % self.bitmap.len();
             self.bitmap[index].update(|bits| bits | 1 << (block % 64));
             words |= 1 << index;

@@ -8,12 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 
 use super::arena::{Arena, SHARD_USERS, SHARDS, SHARDS_USED};
 use super::class::{CLASSES, Class};
-use super::{fork, janitor};
-use crate::backing::Source;
-use crate::counters::Kind;
-use crate::driver::sync::Lock;
+use crate::backing::{Backing, janitor};
+use crate::base::Kind;
+use crate::base::list::{Links, List, ListItem};
+use crate::base::sync::Lock;
 use crate::driver::{self, Refusal};
-use crate::registry::list::{Linked, Links, List};
 use crate::registry::meta::Zeroed;
 
 /// The most blocks that one refill takes.
@@ -62,7 +61,7 @@ impl Bin {
     pub unsafe fn blocks(&self) -> &mut [usize] {
         match self.len.load(Relaxed) {
             0 => &mut [],
-            // SAFETY: the slots below the length are filled; the caller promises the rest.
+            // SAFETY: the slots below the length are filled; the caller keeps other uses away.
             len => unsafe { std::slice::from_raw_parts_mut(self.slots.get(), len as usize) },
         }
     }
@@ -80,8 +79,9 @@ enum Stage {
 /// Other threads touch only the atomics, and `links` under the list's lock.
 #[repr(C)]
 pub(super) struct Thread {
-    /// By constructor, the fast path serves reaches below this. It is 0 in a scope, and whenever
-    /// the thread must look at the settings or its requests again.
+    /// The fast path makes one test: that a block's last offset is below this limit, of which
+    /// `Heap::new()` has the first and `Heap::driver_visible()` the second. So setting them to 0 sends
+    /// the next allocation down the slow path, where it sees a scope, new settings or a request to flush.
     fast_limits: [AtomicUsize; 2],
     bins: [Bin; CLASSES],
     home: AtomicU8,
@@ -91,15 +91,15 @@ pub(super) struct Thread {
     stage: Cell<Stage>,
     shard: Cell<u8>,
     pub scope: Cell<Option<Kind>>,
-    /// By source: after a refusal, how many more small blocks go plain before the thread asks again.
-    pub backoff: [Cell<(u8, Refusal)>; Source::ALL.len()],
+    /// By backing: after a refusal, how many more small blocks go plain before the thread asks again.
+    pub backoff: [Cell<(u8, Refusal)>; Backing::ALL.len()],
     links: Links<Self>,
 }
 
-// SAFETY: as said above.
+// SAFETY: only the thread itself touches the cells, but for `links`, which the list's lock guards.
 unsafe impl Sync for Thread {}
 
-impl Linked for Thread {
+impl ListItem for Thread {
     fn links(&self) -> &Links<Self> {
         &self.links
     }
@@ -123,17 +123,17 @@ thread_local! {
             stage: Cell::new(Stage::New),
             shard: Cell::new(0),
             scope: Cell::new(None),
-            backoff: [const { Cell::new((0, Refusal::NoLibrary)) }; Source::ALL.len()],
+            backoff: [const { Cell::new((0, Refusal::NoLibrary)) }; Backing::ALL.len()],
             links: Links::new(),
         }
     };
 }
 
-/// The calling thread's state. It has no destructor, so it is there until the thread is gone; the
-/// reference is kept nowhere but on the list, which the thread leaves first.
+/// The calling thread's state.
 #[inline(always)]
 pub(super) fn current() -> &'static Thread {
-    // SAFETY: as said above.
+    // SAFETY: the value has no destructor, so it is there until the thread is gone. The reference is
+    // kept nowhere but on the list, which the thread leaves first.
     unsafe { &*THREAD.with(ptr::from_ref) }
 }
 
@@ -160,7 +160,7 @@ fn exit_key() -> libc::pthread_key_t {
         // SAFETY: `key` is valid for writing.
         unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) };
         KEY.store(key, Relaxed);
-        fork::install_handlers();
+        super::start_up();
     }
     // SAFETY: `ONCE` is used by this call alone.
     unsafe { libc::pthread_once(&raw mut ONCE, start_up) };
@@ -180,7 +180,7 @@ impl Thread {
 
     #[inline]
     pub fn home(&self) -> Arena {
-        Arena(Source::ALL[usize::from(self.home.load(Relaxed) & 3)])
+        Arena(Backing::from_index(self.home.load(Relaxed)))
     }
 
     #[inline]
@@ -256,7 +256,7 @@ impl Thread {
         let mut threads = THREADS.lock();
         let mut slots = threads.spare_slots as *mut usize;
         if slots.is_null() {
-            let count = Class::all().map(|class| usize::from(class.shape().cached));
+            let count = Class::all().map(|class| usize::from(class.layout().cached));
             let Some(fresh) = AtomicUsize::leak_many(count.sum()) else {
                 return;
             };
@@ -266,8 +266,8 @@ impl Thread {
         threads.spare_slots = unsafe { slots.read() };
         for class in Class::all() {
             self.bin(class).slots.set(slots);
-            self.bin(class).capacity.set(class.shape().cached);
-            slots = slots.wrapping_add(class.shape().cached.into());
+            self.bin(class).capacity.set(class.layout().cached);
+            slots = slots.wrapping_add(class.layout().cached.into());
         }
     }
 
@@ -366,7 +366,7 @@ pub(super) fn cached_bytes() -> [usize; Kind::ALL.len()] {
     let (threads, mut bytes) = (THREADS.lock(), [0; Kind::ALL.len()]);
     for thread in threads.attached.iter() {
         let in_bin =
-            |class: Class| thread.bin(class).len.load(Relaxed) as usize * class.shape().size;
+            |class: Class| thread.bin(class).len.load(Relaxed) as usize * class.layout().size;
         bytes[thread.home().0.kind() as usize] += Class::all().map(in_bin).sum::<usize>();
     }
     bytes

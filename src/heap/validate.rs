@@ -10,7 +10,7 @@ use super::shard::Shard;
 use super::span::Span;
 use super::{fork, thread};
 use crate::backing::{self, Segment};
-use crate::driver::sync::Lock;
+use crate::base::sync::Lock;
 use crate::registry::PAGE;
 
 /// What is wrong, and near which address. Nothing may be allocated while the heap is still.
@@ -30,6 +30,9 @@ fn require(holds: bool, otherwise: &'static str, addr: usize) -> Checked {
 /// ```
 /// assert_eq!(cuheap::validate_heap(), Ok(()));
 /// ```
+///
+/// # Errors
+/// The first fault found, and its address.
 pub fn validate_heap() -> Result<(), String> {
     let checked = fork::with_heap_still(|| {
         for arena in Arena::all() {
@@ -53,7 +56,7 @@ pub fn validate_heap() -> Result<(), String> {
 /// # Safety
 /// This thread holds the lock without a guard.
 unsafe fn while_held<T>(lock: &Lock<T>, check: impl FnOnce(&T) -> Checked) -> Checked {
-    // SAFETY: as the caller promises.
+    // SAFETY: this thread holds the lock, and the guard is never dropped.
     check(&std::mem::ManuallyDrop::new(unsafe { lock.resume() }))
 }
 
@@ -67,7 +70,7 @@ fn check_pages(arena: Arena, pages: &Pages) -> Checked {
             at,
         )?;
         require(
-            span.extent.block_at(at).is_none(),
+            span.entry.block_at(at).is_none(),
             "a free span holds a block",
             at,
         )?;
@@ -81,7 +84,7 @@ fn check_pages(arena: Arena, pages: &Pages) -> Checked {
 fn check_shard(shard: &Shard) -> Checked {
     for class in Class::all() {
         for slab in shard.slabs[class.index()].iter() {
-            let (at, blocks) = (slab.base(), class.shape().blocks);
+            let (at, blocks) = (slab.base(), class.layout().blocks);
             require(
                 slab.class.get() == Some(class),
                 "a slab is in the wrong list",
@@ -130,7 +133,7 @@ fn check_segment(segment: &Segment) -> Checked {
     else {
         return Ok(());
     };
-    let mut next = segment.region.range().start;
+    let mut next = segment.entry.range().start;
     for span in std::iter::successors(Some(first), |span| span.after.get()) {
         let range = span.range();
         require(
@@ -141,7 +144,7 @@ fn check_segment(segment: &Segment) -> Checked {
         let linked = (span.after.get())
             .is_none_or(|after| after.before.get().is_some_and(|back| ptr::eq(back, span)));
         require(linked, "a span's neighbour does not point back", next)?;
-        if span.extent.block_at(range.start).is_some() {
+        if span.entry.block_at(range.start).is_some() {
             let found = |addr| Span::at(addr).is_some_and(|found| ptr::eq(found, span));
             require(
                 range.clone().step_by(PAGE).all(found),
@@ -152,7 +155,7 @@ fn check_segment(segment: &Segment) -> Checked {
         next = range.end;
     }
     require(
-        next == segment.region.range().end,
+        next == segment.entry.range().end,
         "spans do not fill their segment",
         next,
     )
@@ -167,7 +170,7 @@ fn check_own_cache() -> Checked {
             let slab = Span::at(addr)
                 .filter(|slab| slab.class.get() == Some(class) && Arena::of(slab) == thread.home());
             let slab = slab.ok_or(("a cached block is of the wrong size or kind", addr))?;
-            let block = slab.extent.index_of(addr);
+            let block = slab.entry.index_of(addr);
             let free = slab.bitmap[block / 64].get() >> (block % 64) & 1 != 0;
             require(
                 !free && !blocks[..index].contains(&addr),

@@ -25,7 +25,7 @@ pub(super) fn absent(site: Site, host: &HostRange, ordinal: usize, old: Option<&
         "it is on the stack, which is never managed memory: map it with `Queue::region`, or move \
          it to a `Vec`"
             .to_owned()
-    } else if config::settings().strict() && host.is_managed() {
+    } else if config::settings().fix(crate::config::Key::Strict).strict() && host.is_managed() {
         format!("it is managed memory, but CUHEAP_STRICT is set: map it with {WAYS_IN}")
     } else {
         format!("map it first with {WAYS_IN}")

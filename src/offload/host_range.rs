@@ -43,7 +43,7 @@ impl HostRange {
 
     /// Whether kernels use this memory where it is, so that it never has a mirror.
     pub(super) fn is_shared(&self) -> bool {
-        !config::settings().strict() && self.is_managed()
+        !config::settings().fix(crate::config::Key::Strict).strict() && self.is_managed()
     }
 
     pub(super) fn is_managed(&self) -> bool {

@@ -10,7 +10,7 @@ use super::host_range::HostRange;
 use super::mapping::{self, Mapping, State, overlap};
 use super::table::{Entries, Found, Table};
 use super::{fault, losses};
-use crate::backing::{self, Located, TwinLease};
+use crate::backing::{self, Ask, Lease, Memory};
 use crate::buffer::DeviceMemory;
 use crate::order::{Access, Fence};
 use crate::transfer::{Call, End, Keeper, Shape, Timing, observe, require_own};
@@ -40,7 +40,7 @@ enum Place {
     Managed,
     Pinned {
         address: u64,
-        lease: Option<TwinLease>,
+        lease: Option<Lease>,
     },
     /// An implicit copy.
     Temporary(Box<DeviceMemory>),
@@ -117,7 +117,8 @@ impl<'a> Resolved<'a> {
     ) -> Result<Place> {
         let (site, host) = (call.site(), &self.host);
         losses::check(site, host)?;
-        let by_pointer = mode == Mode::Linked || !config::settings().strict();
+        let by_pointer =
+            mode == Mode::Linked || !config::settings().fix(crate::config::Key::Strict).strict();
         if by_pointer && host.is_managed() {
             return Ok(Place::Managed);
         }
@@ -281,18 +282,9 @@ fn state_of<'l>(mapping: &Mapping, locks: &'l mut [MirrorLock]) -> &'l mut State
 
 /// How a kernel reaches `host`, if one registration holds all of it.
 fn pinned_place(host: &HostRange) -> Option<Place> {
-    let start = host.start as usize;
-    let (end, address, lease) = match backing::locate(start) {
-        Located::Pinned { end, dma, lease } => (end, dma, lease),
-        _ => {
-            let foreign = driver::describe(start)?;
-            let offset = start.checked_sub(foreign.range.start)?;
-            (
-                foreign.range.end,
-                foreign.device_address + offset as u64,
-                None,
-            )
-        }
-    };
-    (start + host.size <= end).then_some(Place::Pinned { address, lease })
+    let stretch = backing::classify(host.start, 1, Ask::Driver);
+    let address = stretch.driver_address(host.start);
+    let fits = host.start + host.size as u64 <= stretch.addresses.end;
+    let lease = stretch.lease;
+    (stretch.memory != Memory::Pageable && fits).then_some(Place::Pinned { address, lease })
 }

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::exit::out_of_reach;
 use super::stream::StreamId;
 use super::{Gpu, Stream, lock};
 use crate::Result;
+use crate::driver::out_of_reach;
 use crate::driver::{self, RelaxedCapture};
 
 /// Passes when some work has ended. Cloning and dropping make no driver call.

@@ -7,15 +7,10 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, result};
 
-use super::exit::{out_of_reach, unless_exiting};
 use super::lock;
 use crate::driver::{self, RelaxedCapture};
+use crate::driver::{out_of_reach, unless_exiting};
 use crate::{Error, ErrorKind, Result};
-
-/// Results after which the context never runs work again.
-const FATAL: [u32; 13] = [
-    4, 226, 700, 702, 714, 715, 716, 717, 718, 719, 721, 810, 911,
-];
 
 /// A context. It is kept until the process ends, because its last release would destroy memory.
 pub(crate) struct Gpu {
@@ -158,7 +153,7 @@ impl Gpu {
             match query().result() {
                 Ok(()) => return Ok(()),
                 Err(error) if error.0 == CUresult::CUDA_ERROR_NOT_READY => {}
-                Err(error) if patience == 0 || FATAL.contains(&(error.0 as u32)) => {
+                Err(error) if patience == 0 || driver::is_fatal(error.0 as u32) => {
                     let _no_callback_runs = self.callbacks.write();
                     self.failure.get_or_init(|| error.into());
                 }

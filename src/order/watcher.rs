@@ -9,8 +9,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Fence, Gpu, Work, lock};
+use crate::base::reclaim::{self as reclaimers, Depth};
 use crate::driver;
-use crate::heap::{self, Reclaim};
 
 const POLL_PERIOD: Duration = Duration::from_micros(50);
 /// Caches that go unused for this long are handed back.
@@ -127,7 +127,7 @@ pub(crate) fn note_cache_use() {
 }
 
 /// Gives back the memory that this layer and those built on it hold.
-pub(crate) fn reclaim(why: Reclaim) {
+pub(crate) fn reclaim(waits: bool) {
     if !driver::usable() {
         return;
     }
@@ -141,13 +141,15 @@ pub(crate) fn reclaim(why: Reclaim) {
         (watched.chain(inbox.extract_if(.., |entry| entry.releases))).collect()
     };
     for mut entry in releases {
-        if entry.advance(matches!(why, Reclaim::Pressure)) {
+        if entry.advance(waits) {
             entry.finish();
         } else {
             post(entry);
         }
     }
-    empty_caches();
+    if waits {
+        empty_caches();
+    }
 }
 
 fn post(entry: Entry) {
@@ -182,7 +184,14 @@ fn submit(work: Vec<Work>, releases: bool, action: Box<dyn FnOnce() + Send>) {
 fn start() -> bool {
     static STARTED: OnceLock<bool> = OnceLock::new();
     *STARTED.get_or_init(|| {
-        heap::set_reclaimer(reclaim);
+        reclaimers::register(Depth::Finished, |_| {
+            reclaim(false);
+            0
+        });
+        reclaimers::register(Depth::Caches, |_| {
+            empty_caches();
+            0
+        });
         let builder = thread::Builder::new().name("cuheap-watcher".into());
         builder.spawn(watch).is_ok()
     })

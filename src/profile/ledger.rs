@@ -13,8 +13,8 @@ use std::{mem, process, thread};
 
 use super::report::{Activity, Cause, Entry, Repeat, Report};
 use super::trace::{Trace, Track};
+use crate::base::Route;
 use crate::config::settings;
-use crate::counters::Route;
 
 /// A kernel may never end, and the process must.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -220,6 +220,7 @@ impl Ledger {
 static RECORDER: AtomicU32 = AtomicU32::new(0);
 
 fn begin() {
+    crate::driver::at_exit(finish);
     ledger().trace = settings().trace().and_then(Trace::create);
     RECORDER.store(process::id(), Relaxed);
 }

@@ -39,7 +39,8 @@ static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 pub(crate) fn is_on() -> bool {
     #[cold]
     fn decide() -> bool {
-        let is_asked_for = settings().profile() || settings().trace().is_some();
+        let is_asked_for = settings().fix(crate::config::Key::Profile).profile()
+            || settings().fix(crate::config::Key::Trace).trace().is_some();
         LazyLock::force(&ORIGIN);
         let position = if is_asked_for { ON } else { OFF };
         position.max(SWITCH.fetch_max(position, Relaxed)) == ON

@@ -15,7 +15,7 @@ use miniserde::{Serialize, json};
 
 use super::ORIGIN;
 use super::report::Entry;
-use crate::config::say;
+use crate::base::say;
 
 /// A GPU, and a stream's handle or `None` for host threads.
 pub(super) type Track = (usize, Option<usize>);

@@ -11,9 +11,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::meta::Zeroed;
-use super::{Access, Block};
-use crate::counters::Kind;
-use crate::driver::sync::{Lock, Word};
+use super::{Addressing, Block};
+use crate::base::Kind;
+use crate::base::sync::{Lock, Word};
 
 const FAN_BITS: u32 = 6;
 const FAN: usize = 1 << FAN_BITS;
@@ -77,13 +77,13 @@ pub(super) static WRITER: Lock<Writer> = Lock::new(Writer {
     records: 0,
 });
 
-enum Slot {
+enum Child {
     Empty,
     Node(&'static Node),
     Record(&'static Record),
 }
 
-impl Slot {
+impl Child {
     #[inline]
     fn of(word: usize) -> Self {
         // SAFETY: words come from `word_of`, and nodes and records are never unmapped.
@@ -104,9 +104,9 @@ fn word_of<T>(item: &'static T) -> usize {
 fn record_at(addr: usize) -> Option<&'static Record> {
     let (mut node, mut shift) = (&ROOT, ROOT_SHIFT);
     loop {
-        match Slot::of(node.slots[(addr >> shift) % FAN].load(Acquire)) {
-            Slot::Record(record) => return Some(record),
-            Slot::Node(child) if shift > FINEST_SHIFT => (node, shift) = (child, shift - FAN_BITS),
+        match Child::of(node.slots[(addr >> shift) % FAN].load(Acquire)) {
+            Child::Record(record) => return Some(record),
+            Child::Node(child) if shift > FINEST_SHIFT => (node, shift) = (child, shift - FAN_BITS),
             _ => return None,
         }
     }
@@ -117,7 +117,7 @@ pub(crate) fn device_at(addr: usize) -> Option<Block> {
     (addr.wrapping_sub(base) < size).then_some(Block {
         base,
         size,
-        access: Access::on_gpu(Kind::Device, ordinal, 0),
+        addressing: Addressing::on_gpu(Kind::Device, ordinal, 0),
     })
 }
 
@@ -131,8 +131,8 @@ pub(crate) fn insert_device(base: u64, size: usize, ordinal: usize) {
     counters.in_use.add(size);
     counters.reserved.add(size);
     let mut writer = WRITER.lock();
-    let record = match Slot::of(writer.records) {
-        Slot::Record(spare) => {
+    let record = match Child::of(writer.records) {
+        Child::Record(spare) => {
             writer.records = spare.fields[0].load(Relaxed);
             Some(spare)
         }
@@ -190,9 +190,9 @@ impl Writer {
 
     /// Paints under a slot that holds `old`, and gives what the slot should hold then.
     fn paint_below(&mut self, old: usize, shift: u32, range: Range<usize>, word: usize) -> usize {
-        let child = match (Slot::of(old), Slot::of(self.nodes)) {
-            (Slot::Node(child), _) => Some(child),
-            (_, Slot::Node(spare)) => {
+        let child = match (Child::of(old), Child::of(self.nodes)) {
+            (Child::Node(child), _) => Some(child),
+            (_, Child::Node(spare)) => {
                 self.nodes = spare.filled.load(Relaxed);
                 spare.filled.store(0, Relaxed);
                 Some(spare)

@@ -7,7 +7,7 @@ use std::ops::Range;
 use memmap2::{Advice, MmapMut};
 
 use super::CHUNK;
-use crate::driver::sync::Lock;
+use crate::base::sync::Lock;
 
 /// The unused rest of the newest mapping.
 pub(super) static SPACE: Lock<Range<usize>> = Lock::new(0..0);
@@ -45,7 +45,7 @@ fn map(len: usize, huge: bool) -> Option<usize> {
 /// A type for which all-zero bytes are a value.
 ///
 /// # Safety
-/// As said.
+/// Memory that is all zeros holds a valid value of the type.
 pub(crate) unsafe trait Zeroed: Sync + Sized + 'static {
     /// `count` new values that live for good.
     fn leak_many(count: usize) -> Option<&'static [Self]> {

@@ -1,22 +1,21 @@
 //! From an address to its block, with no lock, no allocation and no driver call.
 
 mod device;
-pub(crate) mod list;
 pub(crate) mod meta;
 mod page_map;
 
 use std::fmt;
 
-use crate::counters::Kind;
-use page_map::Access;
+use crate::base::Kind;
+use page_map::Addressing;
 
 pub(crate) use device::{device_at, insert_device, remove_device};
 pub(crate) use page_map::{
-    CHUNK, Extent, PAGE, Region, enter_extent, enter_region, extent_at, region_at, remove_region,
-    slab_at,
+    CHUNK, PAGE, SegmentEntry, SpanEntry, driver_view_at, enter_segment, enter_span,
+    remove_driver_view, remove_segment, segment_at, slab_at, span_at,
 };
 
-use crate::driver::sync::ForkLock;
+use crate::base::sync::ForkLock;
 
 /// This layer's locks, in the order in which they nest.
 pub(crate) fn fork_locks() -> [&'static dyn ForkLock; 2] {
@@ -28,14 +27,14 @@ pub(crate) fn fork_locks() -> [&'static dyn ForkLock; 2] {
 pub struct Block {
     base: usize,
     size: usize,
-    access: Access,
+    addressing: Addressing,
 }
 
 impl Block {
     /// Where the block lives. A twin-mapped block counts as pinned even before it is registered.
     #[inline]
     pub fn kind(&self) -> Kind {
-        self.access.kind()
+        self.addressing.kind()
     }
 
     /// The address of its first byte.
@@ -53,14 +52,14 @@ impl Block {
     /// The GPU that holds it, or whose context pinned or allocated it.
     #[inline]
     pub fn ordinal(&self) -> Option<usize> {
-        self.access.ordinal()
+        self.addressing.ordinal()
     }
 
     /// The address that a kernel uses for [`base`](Self::base). `None` for plain memory, and for a
-    /// twin that neither a queue nor [`kind_of`](crate::kind_of) has met yet.
+    /// twin of the heap's that neither a queue nor [`kind_of`](crate::kind_of) has met yet.
     #[inline]
     pub fn device_address(&self) -> Option<u64> {
-        self.access.device_address(self.base)
+        self.addressing.device_address(self.base)
     }
 }
 
@@ -76,11 +75,25 @@ impl fmt::Debug for Block {
     }
 }
 
+/// A block in the driver's view of a twin, or on a GPU.
+fn outside_the_heap(addr: usize) -> Option<Block> {
+    let Some((block, addressing)) = page_map::block_in_driver_view(addr) else {
+        return device_at(addr);
+    };
+    let (base, size) = (block.start, block.end.wrapping_sub(block.start));
+    Some(Block {
+        base,
+        size,
+        addressing,
+    })
+}
+
 /// Finds the block of cuheap's that holds an address, which may point anywhere inside it.
 ///
 /// This takes no lock, allocates nothing and never calls the driver, so it knows nothing of memory
 /// that others allocated or pinned; [`kind_of`](crate::kind_of) does. It is no proof that the block
-/// is live: a small block that was freed may still be found.
+/// is live: a small block that was freed may still be found. A twin-mapped block is found by either
+/// of its addresses, and its base is given in the same view.
 ///
 /// ```
 /// #[global_allocator]
@@ -94,13 +107,17 @@ impl fmt::Debug for Block {
 #[inline]
 pub fn lookup<T: ?Sized>(pointer: *const T) -> Option<Block> {
     // Taken apart, so that the rare path's result does not put the usual one's in memory.
-    let (base, size, access) = match page_map::block_at(pointer.addr()) {
-        Some((block, access)) => (block.start, block.end.wrapping_sub(block.start), access),
+    let (base, size, addressing) = match page_map::block_at(pointer.addr()) {
+        Some((block, addressing)) => (block.start, block.end.wrapping_sub(block.start), addressing),
         None => {
             std::hint::cold_path();
-            let block = device_at(pointer.addr())?;
-            (block.base, block.size, block.access)
+            let block = outside_the_heap(pointer.addr())?;
+            (block.base, block.size, block.addressing)
         }
     };
-    Some(Block { base, size, access })
+    Some(Block {
+        base,
+        size,
+        addressing,
+    })
 }

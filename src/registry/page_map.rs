@@ -1,7 +1,7 @@
 //! A radix map of atomics over host memory.
 //!
-//! Each 2 MiB chunk names its [`Region`], exactly. Each chunk that one [`Extent`] covers names that
-//! extent, and otherwise each of its pages does. Extent entries are exact for live blocks only:
+//! Each 2 MiB chunk names its [`SegmentEntry`], exactly. Each chunk that one [`SpanEntry`] covers names that
+//! span, and otherwise each of its pages does. SpanEntry entries are exact for live blocks only:
 //! they are overwritten, never cleared, so a free costs the map nothing.
 
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use super::meta::Zeroed;
-use crate::counters::Kind;
+use crate::base::Kind;
 
 /// The unit in which segments are divided.
 pub(crate) const PAGE: usize = 16 << 10;
@@ -25,9 +25,11 @@ static ROOT: [AtomicPtr<Leaf>; ADDRESSES / LEAF] =
     [const { AtomicPtr::new(null_mut()) }; ADDRESSES / LEAF];
 
 struct Leaf {
-    regions: [AtomicPtr<Region>; LEAF / CHUNK],
-    chunks: [AtomicPtr<Extent>; LEAF / CHUNK],
-    pages: [AtomicPtr<Extent>; LEAF / PAGE],
+    segments: [AtomicPtr<SegmentEntry>; LEAF / CHUNK],
+    /// By chunk, the twin segment whose second view lies there.
+    driver_views: [AtomicPtr<SegmentEntry>; LEAF / CHUNK],
+    chunks: [AtomicPtr<SpanEntry>; LEAF / CHUNK],
+    pages: [AtomicPtr<SpanEntry>; LEAF / PAGE],
 }
 
 // SAFETY: it holds only pointers, which may be null.
@@ -38,9 +40,9 @@ unsafe impl Zeroed for Leaf {}
 /// From the low end: 2 bits of kind, 10 of the GPU's ordinal plus one (0 if no kernel can reach it),
 /// and what to add to a host address for a kernel's, which is a whole number of pages.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Access(u64);
+pub(crate) struct Addressing(u64);
 
-impl Access {
+impl Addressing {
     const OFFSET: u64 = !0xfff;
 
     pub fn host_only(kind: Kind) -> Self {
@@ -67,6 +69,11 @@ impl Access {
         ((self.0 & !Self::OFFSET) as usize >> 2).checked_sub(1)
     }
 
+    /// The same, for a view of the memory that lies `shift` bytes higher.
+    fn shifted(self, shift: usize) -> Self {
+        Self(self.0.wrapping_sub(shift as u64))
+    }
+
     #[inline]
     pub fn device_address(self, addr: usize) -> Option<u64> {
         self.ordinal()
@@ -75,28 +82,45 @@ impl Access {
 }
 
 /// What lookups need to know of a segment.
-pub(crate) struct Region {
+pub(crate) struct SegmentEntry {
     base: AtomicUsize,
     len: AtomicUsize,
-    access: AtomicU64,
+    addressing: AtomicU64,
+    /// The base of a twin's second view, which the driver registers, or 0.
+    driver_view: AtomicUsize,
 }
 
-impl Region {
-    pub fn reset(&self, range: Range<usize>, kind: Kind) {
+impl SegmentEntry {
+    pub fn reset(&self, range: Range<usize>, kind: Kind, driver_view: usize) {
+        self.driver_view.store(driver_view, Relaxed);
         self.base.store(range.start, Relaxed);
         self.len.store(range.len(), Relaxed);
-        self.access.store(Access::host_only(kind).0, Relaxed);
+        self.addressing
+            .store(Addressing::host_only(kind).0, Relaxed);
     }
 
     /// Notes that kernels reach its base at `device_base`.
     pub fn set_device(&self, device_base: u64, ordinal: usize) {
         let offset = device_base.wrapping_sub(self.range().start as u64);
-        self.access
-            .store(Access::on_gpu(self.kind(), ordinal, offset).0, Release);
+        self.addressing
+            .store(Addressing::on_gpu(self.kind(), ordinal, offset).0, Release);
+    }
+
+    #[inline]
+    pub fn driver_view(&self) -> usize {
+        self.driver_view.load(Relaxed)
+    }
+
+    fn driver_range(&self) -> Range<usize> {
+        match self.driver_view() {
+            0 => 0..0,
+            base => base..base + self.range().len(),
+        }
     }
 
     pub fn make_plain(&self) {
-        self.access.store(Access::host_only(Kind::Plain).0, Relaxed);
+        self.addressing
+            .store(Addressing::host_only(Kind::Plain).0, Relaxed);
     }
 
     #[inline]
@@ -106,18 +130,18 @@ impl Region {
     }
 
     #[inline]
-    pub fn access(&self) -> Access {
-        Access(self.access.load(Acquire))
+    pub fn addressing(&self) -> Addressing {
+        Addressing(self.addressing.load(Acquire))
     }
 
     #[inline]
     pub fn kind(&self) -> Kind {
-        self.access().kind()
+        self.addressing().kind()
     }
 }
 
 /// What lookups need to know of a run of pages: one large block, or a slab of equal ones.
-pub(crate) struct Extent {
+pub(crate) struct SpanEntry {
     base: AtomicUsize,
     /// The bytes that blocks cover; 0 while the pages are free.
     covered: AtomicUsize,
@@ -126,7 +150,7 @@ pub(crate) struct Extent {
     reciprocal: AtomicUsize,
 }
 
-impl Extent {
+impl SpanEntry {
     /// Exact for the offsets in a slab, where `offset * block_size` is below 2^40.
     pub const fn reciprocal_of(block_size: usize) -> usize {
         (1usize << RECIPROCAL_SHIFT).div_ceil(block_size)
@@ -169,15 +193,20 @@ impl Extent {
         offset.wrapping_mul(reciprocal) >> RECIPROCAL_SHIFT
     }
 
-    /// The place in the extent of the block that holds `addr`.
+    /// The place in the span of the block that holds `addr`.
     #[inline]
     pub fn index_of(&self, addr: usize) -> usize {
         Self::divide(addr.wrapping_sub(self.base()), self.reciprocal())
     }
 
+    /// How many bytes of its blocks lie from `addr` on; 0 if none lies there.
+    pub fn covered_from(&self, addr: usize) -> usize {
+        (self.covered.load(Relaxed)).saturating_sub(addr.wrapping_sub(self.base()))
+    }
+
     #[inline]
     pub fn block_at(&self, addr: usize) -> Option<Range<usize>> {
-        // Wrapping, because the extent of a freed address may be changing under us.
+        // Wrapping, because the span of a freed address may be changing under us.
         let (base, size) = (self.base(), self.block_size());
         let offset = addr.wrapping_sub(base);
         let start = base.wrapping_add(Self::divide(offset, self.reciprocal()).wrapping_mul(size));
@@ -187,7 +216,7 @@ impl Extent {
 
 impl Leaf {
     #[inline]
-    fn extent_at(&self, addr: usize) -> Option<&'static Extent> {
+    fn span_at(&self, addr: usize) -> Option<&'static SpanEntry> {
         let chunk = self.chunks[addr % LEAF / CHUNK].load(Acquire);
         let page = self.pages[addr % LEAF / PAGE].load(Acquire);
         let entry = std::hint::select_unpredictable(chunk.is_null(), page, chunk);
@@ -208,62 +237,91 @@ fn leaf(addr: usize) -> Option<&'static Leaf> {
 }
 
 #[inline]
-pub(crate) fn region_at(addr: usize) -> Option<&'static Region> {
-    let region = follow(&leaf(addr)?.regions[addr % LEAF / CHUNK])?;
-    // The last chunk of a region may hold other people's memory too.
-    region.range().contains(&addr).then_some(region)
+pub(crate) fn segment_at(addr: usize) -> Option<&'static SegmentEntry> {
+    let segment = follow(&leaf(addr)?.segments[addr % LEAF / CHUNK])?;
+    // The last chunk of a segment may hold other people's memory too.
+    segment.range().contains(&addr).then_some(segment)
+}
+
+/// The twin segment in whose second view `addr` lies.
+#[inline]
+pub(crate) fn driver_view_at(addr: usize) -> Option<&'static SegmentEntry> {
+    let segment = follow(&leaf(addr)?.driver_views[addr % LEAF / CHUNK])?;
+    segment.driver_range().contains(&addr).then_some(segment)
+}
+
+/// As [`block_at`], for an address in a twin's second view. The block is given in that view.
+pub(super) fn block_in_driver_view(addr: usize) -> Option<(Range<usize>, Addressing)> {
+    let segment = driver_view_at(addr)?;
+    let shift = segment.driver_view().wrapping_sub(segment.range().start);
+    let (block, addressing) = block_at(addr.wrapping_sub(shift))?;
+    let block = block.start.wrapping_add(shift)..block.end.wrapping_add(shift);
+    Some((block, addressing.shifted(shift)))
 }
 
 #[inline]
-pub(crate) fn extent_at(addr: usize) -> Option<&'static Extent> {
-    leaf(addr)?.extent_at(addr)
+pub(crate) fn span_at(addr: usize) -> Option<&'static SpanEntry> {
+    leaf(addr)?.span_at(addr)
 }
 
 /// The block that holds `addr`, and how it is reached.
 #[inline]
-pub(super) fn block_at(addr: usize) -> Option<(Range<usize>, Access)> {
+pub(super) fn block_at(addr: usize) -> Option<(Range<usize>, Addressing)> {
     let leaf = leaf(addr)?;
-    let region = follow(&leaf.regions[addr % LEAF / CHUNK])?;
-    Some((leaf.extent_at(addr)?.block_at(addr)?, region.access()))
+    let segment = follow(&leaf.segments[addr % LEAF / CHUNK])?;
+    Some((leaf.span_at(addr)?.block_at(addr)?, segment.addressing()))
 }
 
-/// As [`extent_at`], for the path that every small free may take.
+/// As [`span_at`], for the path that every small free may take.
 ///
 /// # Safety
-/// `addr` is in a live block of an extent that is smaller than a chunk.
+/// `addr` is in a live block of a span that is smaller than a chunk.
 #[inline]
-pub(crate) unsafe fn slab_at(addr: usize) -> &'static Extent {
-    // SAFETY: such an extent has an entry for each page, made before the block was handed out.
+pub(crate) unsafe fn slab_at(addr: usize) -> &'static SpanEntry {
+    // SAFETY: such a span has an entry for each page, made before the block was handed out.
     unsafe {
         let leaf = &*ROOT.get_unchecked(addr / LEAF).load(Relaxed);
         &*leaf.pages[addr % LEAF / PAGE].load(Relaxed)
     }
 }
 
-/// Makes a region, whose base is aligned to a chunk, known. `None` if the map cannot grow.
-pub(crate) fn enter_region(region: &'static Region) -> Option<()> {
-    let range = region.range();
-    for entry in ROOT.get(range.start / LEAF..range.end.div_ceil(LEAF))? {
-        if follow(entry).is_none() {
-            // A thread that loses this race wastes address space only.
-            let fresh = ptr::from_ref(Leaf::leak()?).cast_mut();
-            let _ = entry.compare_exchange(null_mut(), fresh, AcqRel, Acquire);
+/// Makes a segment, whose views are aligned to chunks, known. `None` if the map cannot grow.
+pub(crate) fn enter_segment(segment: &'static SegmentEntry) -> Option<()> {
+    let (range, second) = (segment.range(), segment.driver_range());
+    for view in [&range, &second] {
+        for entry in ROOT.get(view.start / LEAF..view.end.div_ceil(LEAF))? {
+            if follow(entry).is_none() {
+                // A thread that loses this race wastes address space only.
+                let fresh = ptr::from_ref(Leaf::leak()?).cast_mut();
+                let _ = entry.compare_exchange(null_mut(), fresh, AcqRel, Acquire);
+            }
         }
     }
     // The rest of the last chunk is other people's, so no stale entry may be left there.
     let rest = range.end..range.end.next_multiple_of(CHUNK);
     fill(rest.clone(), PAGE, |leaf| &leaf.pages, ptr::null());
     fill(rest, CHUNK, |leaf| &leaf.chunks, ptr::null());
-    fill(range, CHUNK, |leaf| &leaf.regions, region);
+    fill(second, CHUNK, |leaf| &leaf.driver_views, segment);
+    fill(range, CHUNK, |leaf| &leaf.segments, segment);
     Some(())
 }
 
-pub(crate) fn remove_region(region: &Region) {
-    fill(region.range(), CHUNK, |leaf| &leaf.regions, ptr::null());
+pub(crate) fn remove_driver_view(segment: &SegmentEntry) {
+    fill(
+        segment.driver_range(),
+        CHUNK,
+        |leaf| &leaf.driver_views,
+        ptr::null(),
+    );
+    segment.driver_view.store(0, Relaxed);
 }
 
-/// Points `range`, whole pages of an entered region, to `extent`.
-pub(crate) fn enter_extent(range: Range<usize>, extent: &'static Extent) {
+pub(crate) fn remove_segment(segment: &SegmentEntry) {
+    fill(segment.range(), CHUNK, |leaf| &leaf.segments, ptr::null());
+}
+
+/// Points `range`, whole pages of an entered segment, to `entry`.
+pub(crate) fn enter_span(range: Range<usize>, span: &'static SpanEntry) {
     let whole_start = range.start.next_multiple_of(CHUNK).min(range.end);
     let whole_end = (range.end / CHUNK * CHUNK).max(whole_start);
     for edge in [range.start..whole_start, whole_end..range.end] {
@@ -273,10 +331,10 @@ pub(crate) fn enter_extent(range: Range<usize>, extent: &'static Extent) {
             if let Some(chunk) = chunk.filter(|chunk| !chunk.load(Relaxed).is_null()) {
                 chunk.store(null_mut(), Release);
             }
-            fill(edge, PAGE, |leaf| &leaf.pages, extent);
+            fill(edge, PAGE, |leaf| &leaf.pages, span);
         }
     }
-    fill(whole_start..whole_end, CHUNK, |leaf| &leaf.chunks, extent);
+    fill(whole_start..whole_end, CHUNK, |leaf| &leaf.chunks, span);
 }
 
 #[inline]

@@ -8,7 +8,6 @@ use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::shape::{Direction, Rows, Run, Shape};
-use crate::backing::{self, Located};
 use crate::heap::Allocation;
 use crate::order::{Gpu, PerGpu, Stream};
 use crate::{Kind, Result};
@@ -48,10 +47,8 @@ impl Held {
 pub(super) fn pin(size: usize) -> Option<(Allocation, u64)> {
     let layout = Layout::from_size_align(size, 64).ok()?;
     let block = Allocation::new(Kind::Pinned, layout, false).ok()?;
-    match backing::locate(block.ptr().as_ptr() as usize) {
-        Located::Pinned { dma, .. } => Some((block, dma)),
-        _ => None,
-    }
+    let dma = block.driver_ptr().as_ptr() as u64;
+    Some((block, dma))
 }
 
 /// Copies between memory that the GPU reaches on both sides.

@@ -10,7 +10,7 @@ use cudarc::driver::{
     HostSlice, PinnedHostSlice, SyncOnDrop,
 };
 
-use crate::backing::PinnedInPlace;
+use crate::buffer::PinnedInPlace;
 use crate::buffer::{
     Contents, Device, DeviceView, DeviceViewMut, HasRegion, HostBox, HostMemory, Region, View,
     ViewMut,
@@ -180,12 +180,20 @@ ends! {
         impl[T: Pod] Vec<T> => T;
         impl[T: Pod] Box<[T]> => T;
         impl[T: Pod, A: Allocator] allocator_api2::vec::Vec<T, A> => T;
-        impl[T: Pod, B: DerefMut<Target = [T]> + Send] PinnedInPlace<B> => T;
         impl[] memmap2::MmapMut => u8;
     ]
     (|this| this.len())
     (|this, _| End::host(&raw const this[..], Access::Read))
     (|this, _| End::host(&raw mut this[..], Access::Write))
+}
+
+ends! {
+    [
+        impl[T: Pod, B: DerefMut<Target = [T]> + Send] PinnedInPlace<B> => T;
+    ]
+    (|this| this.len())
+    (|this, _| End::host(this.elements().cast_const(), Access::Read))
+    (|this, _| End::host(this.elements(), Access::Write))
 }
 
 ends! {

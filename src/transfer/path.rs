@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::counters::Route;
+use crate::base::Route;
 
 /// Below this size, the driver's own staging is as quick as waking ours.
 pub(super) const STAGING_THRESHOLD: usize = 256 << 10;

@@ -7,9 +7,9 @@ use smallvec::SmallVec;
 use super::end::{End, Keeper};
 use super::path::{Ends, HostKind, Path, Timing, choose, staging_threshold};
 use super::shape::{Direction, Rows, Shape};
-use crate::backing::{self, Located, TwinLease};
+use crate::backing::{self, Ask, Lease, Memory};
 use crate::order::Gpu;
-use crate::{Error, ErrorKind, Kind, Result, driver};
+use crate::{Error, ErrorKind, Result};
 
 /// From this size on, the driver is asked about each run, and at several points of it.
 const WORTH_ASKING: usize = 1 << 20;
@@ -35,7 +35,7 @@ pub(super) struct Plan {
     pub(super) span: Span,
     pub(super) legs: SmallVec<[Leg; 1]>,
     /// To be held until the copy has ended.
-    pub(super) leases: Vec<TwinLease>,
+    pub(super) leases: Vec<Lease>,
 }
 
 impl Plan {
@@ -117,7 +117,7 @@ struct Survey {
     /// The last stretch that was not pageable: the next run is often in it too.
     last: Option<Stretch>,
     has_asked_driver: bool,
-    leases: Vec<TwinLease>,
+    leases: Vec<Lease>,
 }
 
 impl Survey {
@@ -169,68 +169,24 @@ impl Survey {
         {
             return last.clone();
         }
-        let (kind, end, dma) = match backing::locate(address as usize) {
-            Located::Pinned {
-                end,
-                dma,
-                lease: None,
-            } => (HostKind::Pinned, end, dma),
-            Located::Pinned { end, dma, lease } => {
-                self.leases.extend(lease);
-                (HostKind::TwinMapped, end, dma)
-            }
-            Located::Managed { end } => (HostKind::Managed, end, address),
-            Located::Unknown | Located::Plain | Located::Device => {
-                return self.ask_driver(address, len);
-            }
+        let asks = len >= WORTH_ASKING || !self.has_asked_driver || self.last.is_some();
+        let ask = if asks { Ask::Driver } else { Ask::Registry };
+        let found: backing::Stretch = backing::classify(address, len, ask);
+        let kind = match found.memory {
+            Memory::Pageable => HostKind::Pageable,
+            Memory::Pinned => HostKind::Pinned,
+            Memory::TwinHeap => HostKind::TwinMapped,
+            Memory::Managed => HostKind::Managed,
+            Memory::PinnedElsewhere | Memory::Device => HostKind::PinnedElsewhere,
         };
-        let addresses = address..end as u64;
-        self.last
-            .insert(Stretch {
-                kind,
-                addresses,
-                dma,
-            })
-            .clone()
-    }
-
-    /// Finds memory that other code pinned. No answer outlives the copy, since we would not see
-    /// it being unpinned. What is missed is staged, which is slower but as right.
-    fn ask_driver(&mut self, address: u64, len: usize) -> Stretch {
-        let probes = match len {
-            WORTH_ASKING.. => &[0, len / 4, len / 2, len / 4 * 3, len - 1][..],
-            // The driver's own copy fails on a pinned head with a pageable tail.
-            _ if !self.has_asked_driver || self.last.is_some() => &[0],
-            _ => &[],
+        let stretch = Stretch {
+            kind,
+            dma: found.driver_address(found.addresses.start),
+            addresses: found.addresses,
         };
         self.has_asked_driver = true;
-        let mut pageable = address..address + len as u64;
-        let describe = |offset: &usize| driver::describe(address as usize + offset);
-        if let Some(found) = probes.iter().find_map(describe) {
-            let addresses = found.range.start as u64..found.range.end as u64;
-            if addresses.contains(&address) {
-                let kind = match found.kind {
-                    Kind::Managed => HostKind::Managed,
-                    _ => HostKind::PinnedElsewhere,
-                };
-                let dma = found.device_address;
-                return self
-                    .last
-                    .insert(Stretch {
-                        kind,
-                        addresses,
-                        dma,
-                    })
-                    .clone();
-            } else if pageable.contains(&addresses.start) {
-                pageable.end = addresses.start;
-            }
-        }
-        self.last = None;
-        Stretch {
-            kind: HostKind::Pageable,
-            addresses: pageable,
-            dma: address,
-        }
+        self.leases.extend(found.lease);
+        self.last = (found.memory != Memory::Pageable).then(|| stretch.clone());
+        stretch
     }
 }

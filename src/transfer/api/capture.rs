@@ -1,7 +1,7 @@
 //! The bare copy that a CUDA graph can capture.
 
 use super::{require_same_length, whole};
-use crate::counters::Route;
+use crate::base::Route;
 use crate::order::{Bound, Gpu};
 use crate::transfer::dma;
 use crate::transfer::end::{Destination, Source};

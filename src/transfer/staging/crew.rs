@@ -157,7 +157,9 @@ pub(super) fn for_each(count: usize, wanted: usize, work: Work) {
 pub(super) fn size() -> usize {
     let start = || {
         let spare_cores = config::machine::cpus() * 3 / 4;
-        let count = config::settings().copy_threads();
+        let count = config::settings()
+            .fix(crate::config::Key::CopyThreads)
+            .copy_threads();
         let spawn = |rank| {
             let builder = thread::Builder::new().name("cuheap-copy".into());
             let thread = builder.spawn(move || help(rank)).ok()?.thread().clone();

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::ptr;
 
 use super::crew;
-use crate::backing::{self, Located};
+use crate::backing;
 use crate::config::machine;
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -22,7 +22,7 @@ fn huge_pages_in(address: usize, len: usize) -> Range<usize> {
 /// Page faults are most of the cost of filling a new `Vec` from another allocator.
 pub(in crate::transfer) fn ask_for_huge_pages(address: usize, len: usize) {
     let pages = huge_pages_in(address, len);
-    if !pages.is_empty() && matches!(backing::locate(pages.start), Located::Unknown) {
+    if !pages.is_empty() && !backing::is_ours(pages.start) {
         let start = ptr::without_provenance_mut(pages.start);
         // SAFETY: this advice changes no contents.
         unsafe { libc::madvise(start, pages.len(), libc::MADV_HUGEPAGE) };

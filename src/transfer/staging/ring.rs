@@ -41,7 +41,10 @@ pub(super) struct Lane {
 impl Lane {
     /// As large as the settings ask, or as the pinned limit allows.
     fn pin() -> Option<Self> {
-        let wanted = config::settings().buffer_size().unwrap_or(DEFAULT_CHUNK);
+        let wanted = config::settings()
+            .fix(crate::config::Key::BufferSize)
+            .buffer_size()
+            .unwrap_or(DEFAULT_CHUNK);
         let units = wanted.div_ceil(CHUNK_UNIT).clamp(1, 4096);
         let mut sizes =
             std::iter::successors(Some(units), |&units| (units > 1).then(|| units.div_ceil(4)));

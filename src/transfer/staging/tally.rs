@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crossbeam::utils::CachePadded;
 
-use crate::driver::sync::Word;
+use crate::base::sync::Word;
 
 /// Between jobs, `finished == next == open`. Only a job's owner calls `open_up_to` and `close`.
 pub(super) struct Tally<W = AtomicUsize> {

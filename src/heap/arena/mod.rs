@@ -1,4 +1,6 @@
-//! All the memory of one source: allocating, freeing and resizing its blocks.
+//! All the memory of one backing: allocating, freeing and resizing its blocks.
+
+mod growth;
 
 use std::alloc::Layout;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -6,14 +8,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crossbeam::utils::CachePadded;
 
 use super::class::Class;
+use super::marks;
 use super::pages::{Fit, Pages};
 use super::shard::{CACHED_SPAN_MAX, Shard};
 use super::span::Span;
-use super::{janitor, marks};
-use crate::backing::{Source, os};
+use crate::backing::{Backing, janitor, os};
+use crate::base::Kind;
+use crate::base::list::List;
+use crate::base::sync::Lock;
 use crate::driver::Refusal;
-use crate::driver::sync::Lock;
-use crate::registry::list::List;
 use crate::registry::{self, CHUNK, PAGE};
 
 /// Threads beyond this many share shards.
@@ -29,20 +32,20 @@ pub(super) static SHARDS_USED: AtomicUsize = AtomicUsize::new(1);
 /// By shard, the threads that use it. It changes under the same lock.
 pub(super) static SHARD_USERS: [AtomicUsize; SHARDS] = [const { AtomicUsize::new(0) }; SHARDS];
 
-struct State {
+struct ArenaState {
     pages: CachePadded<Lock<Pages>>,
     shards: [CachePadded<Lock<Shard>>; SHARDS],
 }
 
-static ARENAS: [State; Source::ALL.len()] = [const {
-    State {
+static ARENAS: [ArenaState; Backing::ALL.len()] = [const {
+    ArenaState {
         pages: CachePadded::new(Lock::new(Pages::new())),
         shards: [const { CachePadded::new(Lock::new(Shard::new())) }; SHARDS],
     }
-}; Source::ALL.len()];
+}; Backing::ALL.len()];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Arena(pub Source);
+pub(super) struct Arena(pub Backing);
 
 /// What is wanted of a new block besides its layout.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,15 +57,20 @@ pub(super) enum Intent {
 }
 
 impl Arena {
-    pub const PLAIN: Self = Self(Source::Plain);
+    pub const PLAIN: Self = Self(Backing::Plain);
 
-    pub fn all() -> [Self; Source::ALL.len()] {
-        Source::ALL.map(Self)
+    pub fn all() -> [Self; Backing::ALL.len()] {
+        Backing::ALL.map(Self)
+    }
+
+    /// The arenas that share the limit of `kind`.
+    pub fn of_kind(kind: Kind) -> impl Iterator<Item = Self> {
+        (Self::all().into_iter()).filter(move |arena| arena.0.kind() == kind)
     }
 
     #[inline]
     pub fn of(span: &Span) -> Self {
-        Self(span.source.get())
+        Self(span.backing.get())
     }
 
     #[inline]
@@ -111,7 +119,7 @@ impl Arena {
         owner: u8,
         out: &mut [usize],
     ) -> Result<usize, Refusal> {
-        let (len, align) = (class.shape().slab_len, class.shape().slab_align());
+        let (len, align) = (class.layout().slab_len, class.layout().slab_align());
         let mut shard = self.shard(owner).lock();
         let slab = match shard.reuse(len, 0, align) {
             Some(span) => span,
@@ -177,7 +185,7 @@ impl Arena {
         }
         drop(pages);
         for span in spans.iter() {
-            registry::enter_extent(span.range(), &span.extent);
+            registry::enter_span(span.range(), &span.entry);
         }
         spans
     }
@@ -190,7 +198,7 @@ impl Arena {
     ) -> Result<usize, Refusal> {
         let len = layout.size().next_multiple_of(PAGE);
         // The driver migrates managed memory in chunks.
-        let natural = if self.0 == Source::Managed && len >= CHUNK {
+        let natural = if self.0 == Backing::Managed && len >= CHUNK {
             CHUNK
         } else {
             PAGE
@@ -228,7 +236,7 @@ impl Arena {
         if intent == Intent::Growing && self != Self::PLAIN {
             let roomy = self.pages().lock().take_with_room(len, align);
             if let Some(span) = roomy {
-                registry::enter_extent(span.range(), &span.extent);
+                registry::enter_span(span.range(), &span.entry);
                 return Ok(span);
             }
         }
@@ -268,11 +276,11 @@ impl Arena {
     /// The blocks are allocated and unmarked, and are not used again.
     pub unsafe fn put_blocks(self, class: Class, mut blocks: &mut [usize]) {
         while let Some(&first) = blocks.first() {
-            // SAFETY: as the caller promises.
+            // SAFETY: the block is small, and is still allocated.
             let owner = unsafe { Span::slab_at(first) }.owner.get();
             let (mut shard, mut next, mut others) = (self.shard(owner).lock(), 0, 0);
             while let Some(&addr) = blocks.get(next) {
-                // SAFETY: as the caller promises.
+                // SAFETY: the blocks from `next` on are small, and are still allocated.
                 let slab = unsafe { Span::slab_at(addr) };
                 if slab.owner.get() == owner {
                     next += shard.put_blocks(class, slab, &blocks[next..]);
@@ -313,7 +321,7 @@ impl Arena {
             }
             None => {
                 arena.count_live(shard, 0, len);
-                span.extent.close();
+                span.entry.close();
                 let mut alone = List::new();
                 alone.push_back(span);
                 Some(alone)

@@ -17,7 +17,7 @@ impl<T> Links<T> {
     }
 }
 
-pub(crate) trait Linked: Sized + 'static {
+pub(crate) trait ListItem: Sized + 'static {
     fn links(&self) -> &Links<Self>;
 }
 
@@ -26,7 +26,7 @@ pub(crate) struct List<T: 'static> {
     last: Option<&'static T>,
 }
 
-impl<T: Linked> List<T> {
+impl<T: ListItem> List<T> {
     pub const fn new() -> Self {
         Self {
             first: None,

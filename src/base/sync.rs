@@ -6,7 +6,26 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Locks `mutex` even after a panic: every critical section in this crate leaves its data whole.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Polls `done`, less and less often, until it holds or `patience` has run out. Says whether it held.
+pub(crate) fn wait_until(patience: Option<Duration>, mut done: impl FnMut() -> bool) -> bool {
+    let (mut began, mut round) = (None, 0);
+    while !done() {
+        if patience.is_some_and(|most| began.get_or_insert_with(Instant::now).elapsed() >= most) {
+            return false;
+        }
+        pause(round);
+        round = round.saturating_add(1);
+    }
+    true
+}
 
 /// An atomic `usize`: `std`'s, or loom's.
 pub(crate) trait Word {
@@ -57,7 +76,7 @@ impl_word!(
 );
 
 /// Spins, then yields, then sleeps: a holder of lower priority gets to run in the end.
-pub(crate) fn pause(round: u32) {
+fn pause(round: u32) {
     match round {
         0..24 => (0..1 << (round / 4)).for_each(|_| std::hint::spin_loop()),
         24..40 => std::thread::yield_now(),
@@ -122,7 +141,7 @@ impl<T> ForkLock for Lock<T> {
     }
 
     unsafe fn release(&self) {
-        // SAFETY: as the caller promises.
+        // SAFETY: `hold` took the lock and forgot its guard.
         drop(unsafe { self.resume() });
     }
 }
@@ -161,6 +180,12 @@ impl Gate {
     pub const fn new() -> Self {
         Self(AtomicUsize::new(0))
     }
+
+    /// Shuts the gate, and waits until everyone has left or `patience` has run out.
+    pub fn shut(&self, patience: Option<Duration>) {
+        self.close();
+        wait_until(patience, || self.is_empty());
+    }
 }
 
 impl<W: Word> Gate<W> {
@@ -175,14 +200,12 @@ impl<W: Word> Gate<W> {
         self.0.change(Release, |word| word.checked_sub(2));
     }
 
-    /// Shuts the gate, and waits until everyone has left or `patient` says no.
-    pub fn shut(&self, patient: impl Fn() -> bool) {
+    fn close(&self) {
         self.0.change(Relaxed, |word| Some(word | 1));
-        let mut round = 0;
-        while self.0.get(Acquire) != 1 && patient() {
-            W::pause(round);
-            round = round.saturating_add(1);
-        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.get(Acquire) <= 1
     }
 
     /// Opens a gate that everyone has left.
@@ -231,7 +254,10 @@ mod tests {
                 }
             });
             let (gate, torn_down) = &*shared;
-            gate.shut(|| true);
+            gate.close();
+            while !gate.is_empty() {
+                loom::thread::yield_now();
+            }
             for value in [true, false] {
                 // SAFETY: loom fails the test if this overlaps a read.
                 torn_down.with_mut(|flag| unsafe { *flag = value });

@@ -1,0 +1,178 @@
+//! What memory an address is in, and how the GPU reaches it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::registration::{self, Registration};
+use super::segment::{Backing, LEASES, Segment};
+use crate::base::Kind;
+use crate::{driver, registry};
+
+/// From this size on, the driver is asked about several points of a range.
+const WORTH_PROBING: usize = 1 << 20;
+
+/// Who is asked about an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ask {
+    Registry,
+    /// The registry, and then the driver, which knows what other code has pinned or allocated.
+    Driver,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Memory {
+    Pageable,
+    /// A box, a pinned allocator's block, the driver-visible heap, or a buffer pinned in place.
+    Pinned,
+    /// The pinned heap of `Heap::new()`.
+    TwinHeap,
+    /// Registered or allocated by other code, which may undo that unseen once the call is over.
+    PinnedElsewhere,
+    Managed,
+    Device,
+}
+
+/// Addresses in one sort of memory.
+pub(crate) struct Stretch {
+    pub memory: Memory,
+    /// The whole registration or allocation, which one DMA cannot leave. For pageable memory, the
+    /// part of what was asked about that comes before any other sort.
+    pub addresses: Range<u64>,
+    /// To be held until the GPU is done with the memory.
+    pub lease: Option<Lease>,
+    /// What to add to an address for the driver's.
+    offset: u64,
+}
+
+/// Keeps a registration in force: a twin's against a fork, or a buffer's against being unpinned.
+pub(crate) struct Lease(Option<Arc<Registration>>);
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        self.0
+            .as_ref()
+            .map_or(&LEASES, |registration| &registration.users)
+            .leave();
+    }
+}
+
+impl Stretch {
+    #[inline]
+    fn new(memory: Memory, range: Range<usize>, on_device: u64, lease: Option<Lease>) -> Self {
+        let addresses = range.start as u64..range.end as u64;
+        let offset = on_device.wrapping_sub(addresses.start);
+        Self {
+            memory,
+            addresses,
+            lease,
+            offset,
+        }
+    }
+
+    /// What to hand to the driver and to kernels for `address`, which is in the stretch.
+    #[inline]
+    pub fn driver_address(&self, address: u64) -> u64 {
+        address.wrapping_add(self.offset)
+    }
+}
+
+/// The stretch that holds `address`, the first of `len` bytes.
+///
+/// Pinned memory that this misses is taken for pageable, which is slower to copy but as right.
+#[inline]
+pub(crate) fn classify(address: u64, len: usize, ask: Ask) -> Stretch {
+    in_segment(address as usize).unwrap_or_else(|| outside_segments(address as usize, len, ask))
+}
+
+/// The pinned or managed segment that holds `addr` in either view. A twin of the heap's is registered
+/// when this first meets it.
+#[inline]
+pub(super) fn in_segment(addr: usize) -> Option<Stretch> {
+    let (segment, start) = Segment::in_either_view(addr)?;
+    let (memory, lease) = match segment.backing() {
+        Backing::Plain => return None,
+        Backing::Pinned | Backing::Visible => (Memory::Pinned, None),
+        Backing::Managed => (Memory::Managed, None),
+        Backing::TwinHeap if segment.is_demoted() => return None,
+        Backing::TwinHeap => {
+            let lease = LEASES.enter().then(|| Lease(None))?;
+            segment.register_twin();
+            (Memory::TwinHeap, Some(lease))
+        }
+    };
+    let on_device = (segment.entry.addressing()).device_address(segment.entry.range().start)?;
+    Some(Stretch::new(
+        memory,
+        start..start + segment.len(),
+        on_device,
+        lease,
+    ))
+}
+
+fn outside_segments(addr: usize, len: usize, ask: Ask) -> Stretch {
+    let as_it_is = |memory, range| Stretch {
+        offset: 0,
+        ..Stretch::new(memory, range, 0, None)
+    };
+    if let Some(block) = registry::device_at(addr) {
+        let base = block.base().addr();
+        return as_it_is(Memory::Device, base..base + block.size());
+    }
+    let mut end = addr.saturating_add(len);
+    match registration::first_in(addr..end.max(addr.saturating_add(1))) {
+        Some(later) if later.range.start > addr => end = later.range.start,
+        Some(found) if found.users.enter() => {
+            let (range, on_device) = (found.range.clone(), found.on_device);
+            return Stretch::new(Memory::Pinned, range, on_device, Some(Lease(Some(found))));
+        }
+        // It is being unpinned, and the driver would still call it pinned.
+        Some(found) => return as_it_is(Memory::Pageable, addr..end.min(found.range.end)),
+        None => {}
+    }
+    let probes = match (ask, end - addr) {
+        (Ask::Registry, _) => &[][..],
+        (_, len @ WORTH_PROBING..) => &[0, len / 4, len / 2, len / 4 * 3, len - 1],
+        // The driver's own copy fails on a pinned head with a pageable tail.
+        _ => &[0],
+    };
+    match probes
+        .iter()
+        .find_map(|offset| driver::describe(addr + offset))
+    {
+        Some(found) if found.range.contains(&addr) => {
+            let memory = match found.kind {
+                Kind::Managed => Memory::Managed,
+                Kind::Device => Memory::Device,
+                Kind::Pinned | Kind::Plain => Memory::PinnedElsewhere,
+            };
+            Stretch::new(memory, found.range, found.device_address, None)
+        }
+        Some(later) => as_it_is(Memory::Pageable, addr..end.min(later.range.start)),
+        None => as_it_is(Memory::Pageable, addr..end),
+    }
+}
+
+/// Whether `address` is in one of cuheap's segments, in either view.
+#[inline]
+pub(crate) fn is_ours(address: usize) -> bool {
+    Segment::in_either_view(address).is_some()
+}
+
+/// What kind of memory an address is in, whoever allocated or pinned it.
+///
+/// It asks the registry, and then the driver. Memory that neither knows, and all memory on a
+/// machine with no driver, is [`Kind::Plain`].
+///
+/// ```
+/// let on_the_stack = 7;
+/// assert_eq!(cuheap::kind_of(&on_the_stack), cuheap::Kind::Plain);
+/// ```
+pub fn kind_of<T: ?Sized>(pointer: *const T) -> Kind {
+    match classify(pointer.addr() as u64, 1, Ask::Driver).memory {
+        Memory::Pageable => Kind::Plain,
+        Memory::Pinned | Memory::TwinHeap | Memory::PinnedElsewhere => Kind::Pinned,
+        Memory::Managed => Kind::Managed,
+        Memory::Device => Kind::Device,
+    }
+}

@@ -1,0 +1,130 @@
+//! The threads that give idle memory back, so that no `drop` has to.
+//!
+//! Unpinning waits for running kernels, and holds up every other thread's launches meanwhile. So
+//! the janitor's rounds never call the driver. What needs it waits for `trim()`, a limit, or a
+//! machine that is short of memory.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+use super::release::{self, DROPPED_BYTES};
+use super::{for_each_segment, limit, registration, segment};
+use crate::base::thread::{Task, spawn_static};
+use crate::base::{Kind, lock};
+use crate::config::machine;
+use crate::driver;
+
+const ROUND: Duration = Duration::from_secs(1);
+/// A machine that is short of memory gains too little from less than this to be worth a stall.
+const WORTH_A_STALL: usize = 16 << 20;
+
+/// The heap's share of the work.
+pub(crate) struct HeapDuties {
+    /// Gives back what has lain idle and needs no driver call. It takes the number of the round.
+    pub tidy: fn(usize),
+    /// Releases the empty segments of a kind.
+    pub release_empty: fn(Kind),
+}
+
+pub(crate) static HEAP: OnceLock<HeapDuties> = OnceLock::new();
+static STARTED: AtomicBool = AtomicBool::new(false);
+static DEFERRED: Mutex<Vec<(Box<dyn Send>, usize)>> = Mutex::new(Vec::new());
+
+#[inline]
+pub(crate) fn start() {
+    static JANITOR: Task = Task(c"cuheap-janitor", make_rounds);
+    if !STARTED.load(Relaxed) && !STARTED.swap(true, Relaxed) {
+        spawn_static(&JANITOR);
+    }
+}
+
+/// A forked child has no janitor, and starts its own when it needs one.
+pub(super) fn forget() {
+    STARTED.store(false, Relaxed);
+}
+
+fn make_rounds() {
+    let _no_driver = driver::forbid_on_this_thread();
+    for round in 0.. {
+        std::thread::sleep(ROUND);
+        HEAP.get().inspect(|heap| (heap.tidy)(round));
+        for kind in [Kind::Pinned, Kind::Managed] {
+            let may_help = idle_bytes(kind) >= WORTH_A_STALL && !release::is_under_way();
+            if may_help && driver::usable() && machine::is_short_of_memory() {
+                release_in_background(kind);
+            }
+        }
+    }
+}
+
+/// Keeps `owner`, whose drop unpins `bytes` and so would wait for running kernels, until `trim()`,
+/// the pinned limit or a shortage of memory. The bytes count against that limit. This neither blocks
+/// nor calls the driver.
+pub(crate) fn defer_unpin(owner: Box<dyn Send>, bytes: usize) {
+    if !driver::usable() {
+        return std::mem::forget(owner);
+    }
+    let held = &Kind::Pinned.counters().reserved;
+    held.add(bytes);
+    DROPPED_BYTES.fetch_add(bytes, Relaxed);
+    lock(&DEFERRED).push((owner, bytes));
+    start();
+    if held.now() > limit::pinned() && !release::is_under_way() {
+        release_in_background(Kind::Pinned);
+    }
+}
+
+/// The bytes that count against the limit of `kind` and that nothing uses.
+pub(crate) fn idle_bytes(kind: Kind) -> usize {
+    let mut bytes = match kind {
+        Kind::Pinned => DROPPED_BYTES.load(Relaxed),
+        _ => 0,
+    };
+    for_each_segment(|segment| {
+        if segment.backing().kind() == kind && segment.is_idle() {
+            bytes += segment.len();
+        }
+    });
+    bytes
+}
+
+/// Unpins what was dropped, and the twins that a fork has made plain. It waits for running kernels.
+pub(crate) fn unpin_leftovers() {
+    if driver::may_call().is_err() {
+        return;
+    }
+    release::run(|| {
+        let deferred = std::mem::take(&mut *lock(&DEFERRED));
+        for (owner, bytes) in deferred {
+            release::blocking(bytes, || release::drop_owner(owner));
+            limit::refund(Kind::Pinned, bytes);
+            DROPPED_BYTES.fetch_sub(bytes, Relaxed);
+        }
+        registration::unpin_dropped();
+        segment::unregister_forked();
+    });
+}
+
+/// Has a new thread release all that [`idle_bytes`] counts. It does not allocate.
+pub(crate) fn release_in_background(kind: Kind) {
+    fn release_idle(kind: Kind) {
+        release::carry_out(|| {
+            // First, because a dropped buffer may be the last block of a segment.
+            if kind == Kind::Pinned {
+                unpin_leftovers();
+            }
+            HEAP.get().inspect(|heap| (heap.release_empty)(kind));
+        });
+    }
+    static PINNED: Task = Task(c"cuheap-unpin", || release_idle(Kind::Pinned));
+    static MANAGED: Task = Task(c"cuheap-free", || release_idle(Kind::Managed));
+    release::announce();
+    if !spawn_static(if kind == Kind::Pinned {
+        &PINNED
+    } else {
+        &MANAGED
+    }) {
+        release::carry_out(|| ());
+    }
+}

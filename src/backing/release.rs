@@ -1,0 +1,98 @@
+//! Tracks the threads that are giving memory back.
+//!
+//! Unregistering or freeing driver memory waits for every running kernel. A request that needs the
+//! room therefore leaves that to another thread, and uses these records to tell a release that is
+//! under way from one that is stuck.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+/// Several times what the driver takes to unpin a mebibyte on an idle GPU.
+const TIME_PER_MIB: Duration = Duration::from_micros(500);
+
+/// The pinned bytes whose owners have been dropped, and which wait to be unpinned.
+pub(super) static DROPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The releases that have been announced and have not ended.
+static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+/// The threads that are inside [`blocking`].
+static BLOCKED: AtomicUsize = AtomicUsize::new(0);
+/// When the latest blocking call should be over if no kernel is in its way, by [`clock`].
+static DUE: AtomicU64 = AtomicU64::new(0);
+
+thread_local!(static IS_RELEASING: Cell<bool> = const { Cell::new(false) });
+
+/// Says that a release is coming. One call of [`carry_out`] must follow, on any thread.
+pub(super) fn announce() {
+    UNDER_WAY.fetch_add(1, Relaxed);
+}
+
+pub(super) fn carry_out(release: impl FnOnce()) {
+    let before = IS_RELEASING.replace(true);
+    release();
+    IS_RELEASING.set(before);
+    UNDER_WAY.fetch_sub(1, Release);
+}
+
+/// Runs `release`, which takes idle memory out of use and gives it back.
+pub(crate) fn run(release: impl FnOnce()) {
+    announce();
+    carry_out(release);
+}
+
+pub(crate) fn is_under_way() -> bool {
+    UNDER_WAY.load(Acquire) > 0
+}
+
+/// A release drops the program's buffers, whose destructors may allocate. Such an allocation must
+/// not wait for the release that it is part of.
+pub(crate) fn is_on_this_thread() -> bool {
+    IS_RELEASING.get()
+}
+
+/// A forked child has the counts, but not the threads.
+pub(super) fn forget_others() {
+    UNDER_WAY.store(0, Relaxed);
+    BLOCKED.store(0, Relaxed);
+}
+
+/// Drops a buffer of the program's, whose panic is no concern of the thread that is releasing.
+pub(super) fn drop_owner(owner: Box<dyn Send>) {
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(owner)));
+}
+
+/// Nanoseconds since the first call.
+fn clock() -> u64 {
+    static ORIGIN: OnceLock<Instant> = OnceLock::new();
+    ORIGIN.get_or_init(Instant::now).elapsed().as_nanos() as u64
+}
+
+fn due_after(bytes: usize) -> u64 {
+    clock().saturating_add((bytes as u64 >> 20).saturating_mul(TIME_PER_MIB.as_nanos() as u64))
+}
+
+/// Runs `call`, which gives `bytes` back and may wait for the GPU.
+pub(super) fn blocking<R>(bytes: usize, call: impl FnOnce() -> R) -> R {
+    DUE.store(due_after(bytes), Relaxed);
+    BLOCKED.fetch_add(1, Release);
+    let outcome = call();
+    BLOCKED.fetch_sub(1, Relaxed);
+    outcome
+}
+
+/// A test of whether the release of `bytes` is overdue by more than `patience`. Only the GPU can
+/// hold a release up for long, so the test holds only during a call that may be waiting for it.
+pub(crate) fn overdue(bytes: usize, patience: Duration) -> impl FnMut() -> bool {
+    let mut all_due = None;
+    move || {
+        BLOCKED.load(Acquire) > 0 && {
+            let due = DUE
+                .load(Relaxed)
+                .min(*all_due.get_or_insert_with(|| due_after(bytes)));
+            Duration::from_nanos(clock().saturating_sub(due)) > patience
+        }
+    }
+}
