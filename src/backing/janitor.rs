@@ -51,7 +51,10 @@ fn make_rounds() {
         HEAP.get().inspect(|heap| (heap.tidy)(round));
         for kind in [Kind::Pinned, Kind::Managed] {
             let may_help = idle_bytes(kind) >= WORTH_A_STALL && !release::is_under_way();
-            if may_help && driver::usable() && machine::is_short_of_memory() {
+            if may_help
+                && driver::usable()
+                && (is_over_limit(kind) || machine::is_short_of_memory())
+            {
                 release_in_background(kind);
             }
         }
@@ -65,14 +68,18 @@ pub(crate) fn defer_unpin(owner: Box<dyn Send>, bytes: usize) {
     if !driver::usable() {
         return std::mem::forget(owner);
     }
-    let held = &Kind::Pinned.counters().reserved;
-    held.add(bytes);
+    Kind::Pinned.counters().reserved.add(bytes);
     DROPPED_BYTES.fetch_add(bytes, Relaxed);
-    lock(&DEFERRED).push((owner, bytes));
+    release::without_waiting(|| lock(&DEFERRED).push((owner, bytes)));
     start();
-    if held.now() > limit::pinned() && !release::is_under_way() {
+    if is_over_limit(Kind::Pinned) && !release::is_under_way() {
         release_in_background(Kind::Pinned);
     }
+}
+
+/// Only [`defer_unpin`] can pass a limit, since its bytes are pinned already.
+fn is_over_limit(kind: Kind) -> bool {
+    kind == Kind::Pinned && kind.counters().reserved.now() > limit::pinned()
 }
 
 /// The bytes that count against the limit of `kind` and that nothing uses.
@@ -126,5 +133,31 @@ pub(crate) fn release_in_background(kind: Kind) {
         &MANAGED
     }) {
         release::carry_out(|| ());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::base::wait_until;
+
+    #[test]
+    fn a_deferred_owner_is_kept_until_trim_or_the_limit() {
+        let owner = Arc::new(());
+        defer_unpin(Box::new(owner.clone()), 4096);
+        assert_eq!(
+            (Arc::strong_count(&owner), idle_bytes(Kind::Pinned)),
+            (2, 4096)
+        );
+        crate::trim();
+        assert_eq!(
+            (Arc::strong_count(&owner), idle_bytes(Kind::Pinned)),
+            (1, 0)
+        );
+        defer_unpin(Box::new(owner.clone()), limit::pinned() + 1);
+        let is_dropped = || Arc::strong_count(&owner) == 1;
+        assert!(wait_until(Some(Duration::from_secs(60)), is_dropped));
     }
 }

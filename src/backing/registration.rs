@@ -45,7 +45,7 @@ fn registered() -> Option<RwLockReadGuard<'static, ByEnd>> {
 
 fn edit(change: impl FnOnce(&mut ByEnd)) {
     let mut all = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
-    change(&mut all);
+    release::without_waiting(|| change(&mut all));
     ANY.store(!all.is_empty(), Release);
 }
 

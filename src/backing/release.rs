@@ -23,7 +23,7 @@ static BLOCKED: AtomicUsize = AtomicUsize::new(0);
 /// When the latest blocking call should be over if no kernel is in its way, by [`clock`].
 static DUE: AtomicU64 = AtomicU64::new(0);
 
-thread_local!(static IS_RELEASING: Cell<bool> = const { Cell::new(false) });
+thread_local!(static MUST_NOT_WAIT: Cell<bool> = const { Cell::new(false) });
 
 /// Says that a release is coming. One call of [`carry_out`] must follow, on any thread.
 pub(super) fn announce() {
@@ -31,9 +31,7 @@ pub(super) fn announce() {
 }
 
 pub(super) fn carry_out(release: impl FnOnce()) {
-    let before = IS_RELEASING.replace(true);
-    release();
-    IS_RELEASING.set(before);
+    without_waiting(release);
     UNDER_WAY.fetch_sub(1, Release);
 }
 
@@ -47,10 +45,24 @@ pub(crate) fn is_under_way() -> bool {
     UNDER_WAY.load(Acquire) > 0
 }
 
-/// A release drops the program's buffers, whose destructors may allocate. Such an allocation must
-/// not wait for the release that it is part of.
-pub(crate) fn is_on_this_thread() -> bool {
-    IS_RELEASING.get()
+/// Runs `body`, which is a release or holds a lock that one needs. An allocation in it that waited
+/// for a release would therefore wait for itself, so none does.
+pub(super) fn without_waiting(body: impl FnOnce()) {
+    let before = MUST_NOT_WAIT.replace(true);
+    body();
+    MUST_NOT_WAIT.set(before);
+}
+
+/// False within [`without_waiting`].
+pub(crate) fn may_wait() -> bool {
+    !MUST_NOT_WAIT.get()
+}
+
+/// Whether a thread is in a call that may be waiting for the GPU. The driver makes new
+/// registrations wait for that call.
+#[inline]
+pub(crate) fn is_blocked() -> bool {
+    BLOCKED.load(Acquire) > 0
 }
 
 /// A forked child has the counts, but not the threads.
@@ -88,7 +100,7 @@ pub(super) fn blocking<R>(bytes: usize, call: impl FnOnce() -> R) -> R {
 pub(crate) fn overdue(bytes: usize, patience: Duration) -> impl FnMut() -> bool {
     let mut all_due = None;
     move || {
-        BLOCKED.load(Acquire) > 0 && {
+        is_blocked() && {
             let due = DUE
                 .load(Relaxed)
                 .min(*all_due.get_or_insert_with(|| due_after(bytes)));

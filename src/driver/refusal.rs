@@ -45,6 +45,8 @@ pub(crate) enum Refusal {
         held: usize,
         limit: usize,
     },
+    /// Another thread is giving memory back behind a running kernel, and the driver would wait for it.
+    Unpinning,
     Driver(DriverFailure),
     System {
         call: &'static str,
@@ -68,7 +70,7 @@ impl Refusal {
     /// Whether asking again can never help.
     pub fn is_final(self) -> bool {
         match self {
-            Self::Forbidden | Self::Driver(_) | Self::System { .. } => false,
+            Self::Forbidden | Self::Unpinning | Self::Driver(_) | Self::System { .. } => false,
             Self::Limit { limit, .. } => limit == 0,
             _ => true,
         }
@@ -97,7 +99,7 @@ impl Refusal {
             Self::Forbidden | Self::NoConcurrentAccess { .. } | Self::SafeConstructor => {
                 ErrorKind::Unsupported
             }
-            Self::Limit { .. } => ErrorKind::LimitReached,
+            Self::Limit { .. } | Self::Unpinning => ErrorKind::LimitReached,
             Self::System { .. } => ErrorKind::OutOfMemory,
             Self::Driver(failure) => failure.kind(),
         }
@@ -204,6 +206,10 @@ impl fmt::Display for Refusal {
                      free some or raise {variable}"
                 )
             }
+            Self::Unpinning => f.write_str(
+                "the driver is unpinning memory, which waits for running kernels; try again once \
+                 they have ended",
+            ),
             Self::Driver(failure) => failure.fmt(f),
             // `io::Error`'s own `Display` allocates.
             Self::System { call, errno } => write!(

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::arena::{Arena, Intent};
 use super::idle::{self, BRIEFLY, PATIENTLY};
 use super::thread;
-use crate::backing::{Backing, Segment};
+use crate::backing::{Backing, Segment, release};
 use crate::base::Kind;
 use crate::counters::Gauge;
 use crate::driver::{self, Refusal};
@@ -33,7 +33,11 @@ pub(super) fn allocate(
         _ => layout,
     };
     let shard = thread::current().shard();
-    let attempt = move || Arena(backing).allocate(layout, intent, shard);
+    let take = move || Arena(backing).allocate(layout, intent, shard);
+    let attempt = move || match release::is_blocked() && patience == BRIEFLY {
+        true => idle::beside_unpinning(patience, take),
+        false => take(),
+    };
     attempt().or_else(|refusal| idle::retry(backing.kind(), patience, refusal, attempt))
 }
 

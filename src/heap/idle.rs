@@ -13,7 +13,7 @@ use crate::driver::{self, Refusal};
 /// A segment is released after being empty for this many rounds, since making it again is slow.
 const VACANT_ROUNDS: u8 = 5;
 /// How far a release may overrun before a call that must not wait for the GPU stops waiting for it.
-pub(super) const BRIEFLY: Duration = Duration::from_millis(50);
+pub(super) const BRIEFLY: Duration = Duration::from_millis(100);
 /// The same, for a call that would have to settle for plain memory. It still has to end, since the
 /// release may be stuck behind the stream callback that is allocating.
 pub(super) const PATIENTLY: Duration = Duration::from_secs(3);
@@ -81,7 +81,7 @@ fn shortfall(refusal: Refusal, idle: usize) -> Option<usize> {
 /// within `patience`. This thread neither allocates nor calls the driver.
 #[cold]
 pub(super) fn make_room(kind: Kind, refusal: Refusal, patience: Duration) {
-    if kind == Kind::Plain || release::is_on_this_thread() {
+    if kind == Kind::Plain || !release::may_wait() {
         return;
     }
     Arena::of_kind(kind).for_each(Arena::drain_shards);
@@ -102,6 +102,34 @@ pub(super) fn make_room(kind: Kind, refusal: Refusal, patience: Duration) {
             true
         }
     });
+}
+
+/// Runs `attempt` while another thread is unpinning, which the driver would make it wait for. It gets
+/// warm memory at once, and the driver's help only if the unpinning ends within `patience`.
+#[cold]
+pub(super) fn beside_unpinning(
+    patience: Duration,
+    attempt: impl Fn() -> Result<usize, Refusal>,
+) -> Result<usize, Refusal> {
+    let no_driver = driver::forbid_on_this_thread();
+    let warm = attempt();
+    drop(no_driver);
+    if warm != Err(Refusal::Forbidden) {
+        return warm;
+    }
+    let (mut is_overdue, mut gave_up) = (
+        release::overdue(janitor::idle_bytes(Kind::Pinned), patience),
+        false,
+    );
+    wait_until(None, || {
+        gave_up = is_overdue();
+        gave_up || !release::is_blocked()
+    });
+    if gave_up {
+        Err(Refusal::Unpinning)
+    } else {
+        attempt()
+    }
 }
 
 /// Tries again after `attempt` has met `refusal`, with ever more of `kind` given back.

@@ -21,7 +21,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Instant;
 
-pub(crate) use ledger::{Sample, Timer, finish, record};
+pub(crate) use ledger::{Sample, Timer, record};
 pub use report::{Activity, Cause, Entry, Repeat, Report};
 
 use crate::config::settings;

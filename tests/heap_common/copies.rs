@@ -6,7 +6,7 @@ use std::time::Duration;
 use cuheap::{ErrorKind, Kind, Pinned, Queue, Route, kind_of};
 use cuheap_support::{isolated, isolated_outcome, kernels, on_simulator, random, sim};
 
-use super::fork::forked;
+use super::forking::forked;
 use super::{MIB, PINNED, PLAIN, counters, filled, holds_only, policies, with};
 
 #[test]

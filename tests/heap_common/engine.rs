@@ -265,12 +265,21 @@ fn idle_plain_memory_goes_back_by_itself() {
 }
 
 #[test]
-fn idle_pinned_memory_goes_back_by_itself() {
+fn idle_registered_memory_waits_for_trim() {
     isolated(PINNED, || {
-        let block = filled(100 * MIB, 1);
-        assert_eq!(kind_of(block.as_ptr()), Kind::Pinned);
-        drop(block);
-        eventually(|| counters(Kind::Pinned).reserved < 10 * MIB);
+        let (registered, unused) = (filled(100 * MIB, 1), filled(200 * MIB, 1));
+        assert_eq!(kind_of(registered.as_ptr()), Kind::Pinned);
+        let calls = counters(Kind::Pinned).driver_calls;
+        drop((registered, unused));
+        // A twin that the driver never saw goes back by itself.
+        match crate::DRIVER_VISIBLE {
+            true => thread::sleep(std::time::Duration::from_secs(8)),
+            false => eventually(|| counters(Kind::Pinned).reserved < 200 * MIB),
+        }
+        assert!(counters(Kind::Pinned).reserved >= 100 * MIB);
+        assert_eq!(counters(Kind::Pinned).driver_calls, calls);
+        trim();
+        assert!(counters(Kind::Pinned).reserved < 10 * MIB);
     });
 }
 

@@ -8,24 +8,8 @@ use std::thread;
 use cuheap::{Kind, kind_of, trim, validate_heap};
 use cuheap_support::{isolated, on_simulator, sim, skip};
 
+use super::forking::{forked, page_survives_a_fork};
 use super::{MIB, PINNED, SIMULATOR, counters, filled, holds_only, policies, with};
-
-/// Runs `body` in a forked child while the parent runs `meanwhile`; the child's verdict must be true.
-#[track_caller]
-pub fn forked(body: impl FnOnce() -> bool, meanwhile: impl FnOnce()) {
-    let mut status = -1;
-    // SAFETY: the child takes no lock but the heap's, and leaves without clean-up.
-    unsafe {
-        match libc::fork() {
-            0 => libc::_exit((!body()).into()),
-            child => {
-                meanwhile();
-                assert_eq!(libc::waitpid(child, &mut status, 0), child);
-            }
-        }
-    }
-    assert_eq!(status, 0);
-}
 
 fn no_child_called_the_driver() {
     assert!(!on_simulator() || sim::calls_in_forked_children() + sim::violations() == 0);
@@ -148,6 +132,34 @@ fn the_parent_gets_pinned_memory_again_after_a_fork() {
             cuheap::stats()
         );
         assert!(!on_simulator() || sim::pinned_bytes() <= 2 * MIB);
+    });
+}
+
+#[test]
+fn a_vector_is_pinned_after_a_fork_only_if_it_has_the_same_pages() {
+    isolated(PINNED, || {
+        let mut data = filled(3 * MIB, 1);
+        assert_eq!(kind_of(data.as_ptr()), Kind::Pinned);
+        assert_eq!(page_survives_a_fork(&mut data[MIB]), crate::DRIVER_VISIBLE);
+        assert_eq!(
+            kind_of(data.as_ptr()) == Kind::Pinned,
+            crate::DRIVER_VISIBLE
+        );
+    });
+}
+
+#[test]
+fn registrations_that_forks_left_behind_go_at_the_limit() {
+    isolated(&with(PINNED, &[("CUHEAP_PINNED_LIMIT", "64M")]), || {
+        let mut kept = Vec::new();
+        for _ in 0..8 {
+            let mut block = filled(20 * MIB, 1);
+            assert_eq!(kind_of(block.as_ptr()), Kind::Pinned);
+            forked(|| true, || ());
+            block.fill(2);
+            kept.extend((!crate::DRIVER_VISIBLE).then_some(block));
+        }
+        assert!(kept.iter().all(|block| holds_only(block, 2)));
     });
 }
 

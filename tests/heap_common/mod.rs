@@ -4,6 +4,7 @@ mod copies;
 mod engine;
 mod fallbacks;
 mod fork;
+pub mod forking;
 mod gpu;
 mod model;
 mod scopes;

@@ -119,6 +119,21 @@ fn a_bad_or_late_value_changes_nothing() {
 }
 
 #[test]
+fn reading_a_setting_does_not_fix_it() {
+    isolated(&[], || {
+        let all = settings();
+        assert_eq!(
+            (all.strict(), all.buffer_size(), all.trace()),
+            (false, None, None)
+        );
+        configure(Config::new().strict(true).buffer_size(MIB).trace("a.json")).unwrap();
+        assert_eq!((all.strict(), all.buffer_size()), (true, Some(MIB)));
+        assert_eq!(listed("CUHEAP_TRACE"), ("a.json".into(), Origin::Code));
+        assert!(configure(Config::new().trace("")).is_err());
+    });
+}
+
+#[test]
 fn the_reserve_is_pinned_ahead_of_need_and_kept() {
     says(&with(PINNED, &[("CUHEAP_RESERVE", "100M")]), &[], || {
         assert_eq!(counters(Kind::Pinned).reserved, 100 * MIB);

@@ -1,9 +1,13 @@
 //! Pools, allocators, boxes and pinning in place, under somebody else's global allocator.
 
+#[path = "../heap_common/forking.rs"]
+mod forking;
 mod in_place;
 #[allow(dead_code)]
 #[path = "../heap_common/model.rs"]
 mod model;
+mod twins;
+mod waits;
 
 use std::sync::{Barrier, mpsc};
 use std::thread;
@@ -26,13 +30,18 @@ fn counters(kind: Kind) -> KindStats {
 
 #[test]
 fn random_sequences_match_a_model_in_every_kind() {
-    for (variables, kind) in [
-        (&[][..], Kind::Plain),
-        (&[], Kind::Pinned),
-        (MANAGED, Kind::Managed),
+    for (variables, kind, is_visible) in [
+        (&[][..], Kind::Plain, false),
+        (&[], Kind::Pinned, false),
+        (&[], Kind::Pinned, true),
+        (MANAGED, Kind::Managed, true),
     ] {
         isolated(variables, || {
-            let pool = Pool::new(kind, usize::MAX).unwrap();
+            let pool = match is_visible {
+                // SAFETY: nothing here is copied to a GPU.
+                true => unsafe { Pool::driver_visible(kind, usize::MAX) }.unwrap(),
+                false => Pool::new(kind, usize::MAX).unwrap(),
+            };
             model::play_on_threads(&pool, Some(kind));
             cuheap::trim();
             assert_eq!((pool.stats().live, pool.stats().refusals), (0, 0));
@@ -58,14 +67,17 @@ fn vectors_grow_in_pinned_and_managed_memory() {
         vector.shrink_to_fit();
         assert_eq!(counters(kind).live, 0);
     }
+    // SAFETY: nothing here is copied to a GPU.
+    let (visible, managed) = unsafe { (PinnedAlloc::driver_visible(), ManagedAlloc::new()) };
     isolated(&[], || grow(PinnedAlloc, Kind::Pinned));
-    isolated(MANAGED, || grow(ManagedAlloc, Kind::Managed));
+    isolated(&[], || grow(visible, Kind::Pinned));
+    isolated(MANAGED, || grow(managed, Kind::Managed));
     isolated(&[("CUHEAP_SIM", "none")], || {
         grow(PinnedAlloc, Kind::Plain);
-        grow(ManagedAlloc, Kind::Plain);
+        grow(managed, Kind::Plain);
     });
     isolated(&[("CUHEAP_MANAGED_LIMIT", "0")], || {
-        assert!(VecIn::<u8, _>::new_in(ManagedAlloc).try_reserve(1).is_err());
+        assert!(VecIn::<u8, _>::new_in(managed).try_reserve(1).is_err());
     });
 }
 
@@ -102,6 +114,13 @@ fn a_pool_keeps_its_own_limit_and_its_blocks_outlive_it() {
         Pool::new(Kind::Device, 1).unwrap_err().kind(),
         ErrorKind::InvalidArgument
     );
+}
+
+#[test]
+fn a_safe_managed_pool_points_to_the_other_constructor() {
+    let refused = Pool::new(Kind::Managed, MIB).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::InvalidArgument);
+    assert!(refused.to_string().contains("Pool::driver_visible"));
 }
 
 #[test]

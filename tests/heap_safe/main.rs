@@ -39,6 +39,31 @@ fn a_program_that_uses_only_cudarc_stays_right_on_a_pinned_heap() {
 }
 
 #[test]
+fn a_twin_that_is_pinned_in_place_gives_an_address_that_the_driver_knows() {
+    use cuheap::cudarc::driver::sys;
+    isolated(PINNED, || {
+        let stream = CudaContext::new(0).unwrap().default_stream();
+        let data = filled(3 * MIB, 7);
+        let own_address = data.as_ptr();
+        let mut pinned = cuheap::PinnedInPlace::new(data).unwrap();
+        common::forking::forked(|| true, || ());
+        stream.context().bind_to_thread().unwrap();
+        let (start, mut on_gpu) = (pinned.as_mut_ptr(), 0);
+        // SAFETY: the address is valid for 3 MiB, and the fill is waited for.
+        unsafe {
+            let found = sys::cuMemHostGetDevicePointer_v2(&mut on_gpu, start.cast(), 0);
+            assert_eq!((found.result(), on_gpu), (Ok(()), start as u64));
+            sys::cuMemsetD8Async(on_gpu, 9, 3 * MIB, stream.cu_stream())
+                .result()
+                .unwrap();
+        }
+        stream.synchronize().unwrap();
+        let data = pinned.into_inner();
+        assert!(data.as_ptr() == own_address && holds_only(&data, 9));
+    });
+}
+
+#[test]
 fn the_heap_never_calls_the_driver() {
     isolated(
         &with(ALL_PINNED, &[SIMULATOR, ("CUHEAP_RESERVE", "8M")]),

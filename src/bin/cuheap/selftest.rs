@@ -193,12 +193,11 @@ fn twin(queue: &Queue) -> Outcome {
 }
 
 fn in_place(queue: &Queue) -> Outcome {
-    let buffer = PinnedInPlace::new(plain_scope(|| vec![0; LARGE]));
-    round_trip(
-        queue,
-        &mut buffer.map_err(cuheap::Error::from)?,
-        Path::PinnedElsewhere,
-    )
+    let mut buffer =
+        PinnedInPlace::new(plain_scope(|| vec![0; LARGE])).map_err(cuheap::Error::from)?;
+    // SAFETY: the buffer has this length, and only a queue's blocking copies are given the slice.
+    let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.as_mut_ptr(), LARGE) };
+    round_trip(queue, bytes, Path::Pinned)
 }
 
 fn within(queue: &Queue) -> Outcome {
