@@ -80,14 +80,17 @@ impl Stretch {
 /// The stretch that holds `address`, the first of `len` bytes.
 ///
 /// Pinned memory that this misses is taken for pageable, which is slower to copy but as right.
-#[inline]
+#[inline(always)]
 pub(crate) fn classify(address: u64, len: usize, ask: Ask) -> Stretch {
-    in_segment(address as usize).unwrap_or_else(|| outside_segments(address as usize, len, ask))
+    match in_segment(address as usize) {
+        Some(stretch) => stretch,
+        None => outside_segments(address as usize, len, ask),
+    }
 }
 
 /// The pinned or managed segment that holds `addr` in either view. A twin of the heap's is registered
 /// when this first meets it.
-#[inline]
+#[inline(always)]
 pub(super) fn in_segment(addr: usize) -> Option<Stretch> {
     let (segment, start) = Segment::in_either_view(addr)?;
     let (memory, lease) = match segment.backing() {
@@ -169,7 +172,9 @@ pub(crate) fn is_ours(address: usize) -> bool {
 /// assert_eq!(cuheap::kind_of(&on_the_stack), cuheap::Kind::Plain);
 /// ```
 pub fn kind_of<T: ?Sized>(pointer: *const T) -> Kind {
-    match classify(pointer.addr() as u64, 1, Ask::Driver).memory {
+    // Not through `classify`, where the two results would meet in memory and slow the usual one.
+    let memory = in_segment(pointer.addr()).map(|stretch| stretch.memory);
+    match memory.unwrap_or_else(|| outside_segments(pointer.addr(), 1, Ask::Driver).memory) {
         Memory::Pageable => Kind::Plain,
         Memory::Pinned | Memory::TwinHeap | Memory::PinnedElsewhere => Kind::Pinned,
         Memory::Managed => Kind::Managed,

@@ -14,7 +14,7 @@ use crate::base::{Kind, lock, wait_until};
 use crate::config::machine;
 use crate::driver::{self, Refusal, Session};
 
-type Owner = Option<Box<dyn Send>>;
+type DroppedBuffer = Option<Box<dyn Send>>;
 type ByEnd = BTreeMap<usize, Arc<Registration>>;
 
 pub(super) struct Registration {
@@ -25,7 +25,7 @@ pub(super) struct Registration {
     /// The copies that hold a lease. It is shut while the range is, or is being, unregistered.
     pub users: Gate,
     /// The buffer, once the program has dropped it. The lock is held while that is unpinned.
-    dropped: Mutex<Owner>,
+    dropped: Mutex<DroppedBuffer>,
     _pages: Option<KeptShared>,
 }
 
@@ -142,7 +142,7 @@ impl Registration {
     }
 
     /// Drops the buffer that was left, with no lock held, since its destructor is the program's.
-    fn let_go(&self, mut dropped: MutexGuard<Owner>) {
+    fn let_go(&self, mut dropped: MutexGuard<DroppedBuffer>) {
         let owner = dropped.take();
         drop(dropped);
         DROPPED_BYTES.fetch_sub(self.range.len(), Relaxed);

@@ -44,13 +44,13 @@ pub(crate) fn register(depth: Depth, reclaimer: Reclaimer) {
 /// and gives the bytes that were. Each is told what is still wanted. One that is running on this
 /// thread already is skipped.
 pub(crate) fn run(request: Request) -> usize {
-    struct Restore(u16);
-    impl Drop for Restore {
+    struct Outer(u16);
+    impl Drop for Outer {
         fn drop(&mut self) {
             RUNNING.set(self.0);
         }
     }
-    let (outer, mut freed) = (Restore(RUNNING.get()), 0usize);
+    let (outer, mut freed) = (Outer(RUNNING.get()), 0usize);
     for wanted in [Depth::Finished, Depth::Caches] {
         for (index, &(depth, reclaimer)) in RECLAIMERS.iter().map_while(OnceLock::get).enumerate() {
             let is_due = depth == wanted && depth <= request.depth && freed < request.bytes;

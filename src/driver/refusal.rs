@@ -79,6 +79,7 @@ impl Refusal {
     /// Whether giving memory back could help.
     pub fn is_shortage(self) -> bool {
         !self.is_final()
+            && self != Self::Unpinning
             && matches!(
                 self.error_kind(),
                 ErrorKind::LimitReached | ErrorKind::OutOfMemory

@@ -33,12 +33,30 @@ pub(super) fn allocate(
         _ => layout,
     };
     let shard = thread::current().shard();
-    let take = move || Arena(backing).allocate(layout, intent, shard);
-    let attempt = move || match release::is_blocked() && patience == BRIEFLY {
+    let first = (!release::is_blocked()).then(|| Arena(backing).allocate(layout, intent, shard));
+    match first {
+        Some(Ok(addr)) => Ok(addr),
+        Some(Err(refusal)) => allocate_slowly(backing, layout, intent, patience, Some(refusal)),
+        None => allocate_slowly(backing, layout, intent, patience, None),
+    }
+}
+
+/// After a `refusal`, or while another thread is unpinning.
+#[cold]
+fn allocate_slowly(
+    backing: Backing,
+    layout: Layout,
+    intent: Intent,
+    patience: Duration,
+    refusal: Option<Refusal>,
+) -> Result<usize, Refusal> {
+    let take = || Arena(backing).allocate(layout, intent, thread::current().shard());
+    let attempt = || match release::is_blocked() && patience == BRIEFLY {
         true => idle::beside_unpinning(patience, take),
         false => take(),
     };
-    attempt().or_else(|refusal| idle::retry(backing.kind(), patience, refusal, attempt))
+    let first = refusal.map_or_else(attempt, Err);
+    first.or_else(|refusal| idle::retry(backing.kind(), patience, refusal, attempt))
 }
 
 /// As [`allocate`], but gives plain memory where the other kind cannot be had. Managed memory gives

@@ -81,7 +81,7 @@ fn shortfall(refusal: Refusal, idle: usize) -> Option<usize> {
 /// within `patience`. This thread neither allocates nor calls the driver.
 #[cold]
 pub(super) fn make_room(kind: Kind, refusal: Refusal, patience: Duration) {
-    if kind == Kind::Plain || !release::may_wait() {
+    if kind == Kind::Plain || !refusal.is_shortage() || !release::may_wait() {
         return;
     }
     Arena::of_kind(kind).for_each(Arena::drain_shards);
@@ -141,14 +141,14 @@ pub(super) fn retry<T>(
     attempt: impl Fn() -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
     for depth in [Depth::Finished, Depth::Caches] {
+        if !refusal.is_shortage() || refusal.is_hopeless() {
+            break;
+        }
         // Caches cost time to refill, so they give only what idle memory cannot.
         let bytes = match depth {
             Depth::Finished => None,
             Depth::Caches => shortfall(refusal, janitor::idle_bytes(kind)),
         };
-        if !refusal.is_shortage() || refusal.is_hopeless() {
-            break;
-        }
         reclaim(Some(kind), depth, bytes.unwrap_or(usize::MAX));
         thread::current().flush();
         let again = attempt().or_else(|refusal| {

@@ -23,14 +23,14 @@ const ROOT_SHIFT: u32 = FINEST_SHIFT + 6 * FAN_BITS;
 /// Marks a slot that points to a record, not a node.
 const RECORD: usize = 1;
 
-struct Node {
+struct TreeNode {
     slots: [AtomicUsize; FAN],
     /// How many slots are filled; for a spare node, the next spare one.
     filled: AtomicUsize,
 }
 
 #[derive(Default)]
-struct Record<W = AtomicUsize> {
+struct DeviceRecord<W = AtomicUsize> {
     /// Odd while the record is being written.
     version: W,
     /// Base, size and ordinal. A spare record has size 0, and the next spare one as its base.
@@ -38,11 +38,11 @@ struct Record<W = AtomicUsize> {
 }
 
 // SAFETY: it holds only integers.
-unsafe impl Zeroed for Node {}
+unsafe impl Zeroed for TreeNode {}
 // SAFETY: it holds only integers.
-unsafe impl Zeroed for Record {}
+unsafe impl Zeroed for DeviceRecord {}
 
-impl<W: Word> Record<W> {
+impl<W: Word> DeviceRecord<W> {
     fn write(&self, values: [usize; 3]) {
         let version = self.version.get(Relaxed);
         self.version.set(version + 1, Relaxed);
@@ -61,7 +61,7 @@ impl<W: Word> Record<W> {
     }
 }
 
-static ROOT: Node = Node {
+static ROOT: TreeNode = TreeNode {
     slots: [const { AtomicUsize::new(0) }; FAN],
     filled: AtomicUsize::new(0),
 };
@@ -79,8 +79,8 @@ pub(super) static WRITER: Lock<Writer> = Lock::new(Writer {
 
 enum Child {
     Empty,
-    Node(&'static Node),
-    Record(&'static Record),
+    Node(&'static TreeNode),
+    Record(&'static DeviceRecord),
 }
 
 impl Child {
@@ -90,8 +90,8 @@ impl Child {
         unsafe {
             match word {
                 0 => Self::Empty,
-                _ if word & RECORD == 0 => Self::Node(&*(word as *const Node)),
-                _ => Self::Record(&*((word - RECORD) as *const Record)),
+                _ if word & RECORD == 0 => Self::Node(&*(word as *const TreeNode)),
+                _ => Self::Record(&*((word - RECORD) as *const DeviceRecord)),
             }
         }
     }
@@ -101,7 +101,7 @@ fn word_of<T>(item: &'static T) -> usize {
     ptr::from_ref(item) as usize
 }
 
-fn record_at(addr: usize) -> Option<&'static Record> {
+fn record_at(addr: usize) -> Option<&'static DeviceRecord> {
     let (mut node, mut shift) = (&ROOT, ROOT_SHIFT);
     loop {
         match Child::of(node.slots[(addr >> shift) % FAN].load(Acquire)) {
@@ -136,7 +136,7 @@ pub(crate) fn insert_device(base: u64, size: usize, ordinal: usize) {
             writer.records = spare.fields[0].load(Relaxed);
             Some(spare)
         }
-        _ => Record::leak(),
+        _ => DeviceRecord::leak(),
     };
     if let Some(record) = record {
         record.write([base as usize, size, ordinal]);
@@ -169,7 +169,7 @@ fn granules(base: u64, size: usize) -> Range<usize> {
 
 impl Writer {
     /// Sets every slot under `node` that `range` covers to `word`.
-    fn paint(&mut self, node: &Node, shift: u32, range: Range<usize>, word: usize) {
+    fn paint(&mut self, node: &TreeNode, shift: u32, range: Range<usize>, word: usize) {
         let mut filled = node.filled.load(Relaxed);
         for index in range.start >> shift..=(range.end - 1) >> shift {
             let slot = &node.slots[index % FAN];
@@ -197,7 +197,7 @@ impl Writer {
                 spare.filled.store(0, Relaxed);
                 Some(spare)
             }
-            _ => Node::leak(),
+            _ => TreeNode::leak(),
         };
         let Some(child) = child else { return old };
         self.paint(child, shift, range, word);
@@ -245,7 +245,8 @@ mod tests {
     #[test]
     fn loom_a_recycled_record_is_never_read_torn() {
         loom::model(|| {
-            let record = std::sync::Arc::new(Record::<loom::sync::atomic::AtomicUsize>::default());
+            let record =
+                std::sync::Arc::new(DeviceRecord::<loom::sync::atomic::AtomicUsize>::default());
             record.write([1; 3]);
             let theirs = record.clone();
             let writer = loom::thread::spawn(move || theirs.write([2; 3]));
