@@ -19,7 +19,7 @@
 //! | To | Use |
 //! |---|---|
 //! | put the whole heap in plain, pinned or managed memory | [`Heap`], and `CUHEAP_POLICY` or [`configure`] |
-//! | choose the memory by type | [`Pinned`], [`Managed`], [`Device`], [`PinnedAlloc`], [`Pool`] |
+//! | choose the memory by type | [`Pinned`], [`Managed`], [`Device`], [`struct@PinnedAlloc`], [`Pool`] |
 //! | ask what a pointer is | [`kind_of`], [`lookup`] |
 //! | copy, and launch kernels | [`Queue`], [`Queue::launch`] |
 //! | keep data on the GPU across functions | [`Queue::region`], [`Mapped`], [`Queue::enter`] |

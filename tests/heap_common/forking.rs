@@ -35,10 +35,8 @@ pub fn page_survives_a_fork(byte: &mut u8) -> bool {
     let write = |value| unsafe { byte.write_volatile(value) };
     write(1);
     // SAFETY: `part` describes that byte.
-    assert_eq!(
-        unsafe { libc::vmsplice(to_page.as_raw_fd(), &part, 1, 0) },
-        1
-    );
+    let spliced = unsafe { libc::vmsplice(to_page.as_raw_fd(), &part, 1, 0) };
+    assert_eq!(spliced, 1);
     forked(
         || child_waits.read_exact(&mut [0]).is_ok(),
         || {
