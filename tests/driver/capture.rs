@@ -117,3 +117,30 @@ fn the_legacy_stream_is_unusable_while_a_blocking_stream_captures() {
         assert_eq!(error_code(end(&blocking)), 901);
     });
 }
+
+#[test]
+fn waiting_for_the_context_ruins_another_threads_capture_even_if_both_are_relaxed() {
+    alone(|stream| {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        stream.begin_capture(mode).unwrap();
+        let other_thread = || {
+            call!(cuThreadExchangeStreamCaptureMode(&mut mode));
+            error_code(stream.context().synchronize())
+        };
+        let code = std::thread::scope(|scope| scope.spawn(other_thread).join().unwrap());
+        assert_eq!((code, error_code(end(&stream))), (900, 901));
+    });
+}
+
+#[test]
+fn an_event_on_the_legacy_stream_spares_a_capture_on_a_non_blocking_stream() {
+    alone(|stream| {
+        let legacy = stream.context().default_stream();
+        stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        let status = |stream: &CudaStream| stream.capture_status().unwrap();
+        assert_eq!(status(&legacy), CU_STREAM_CAPTURE_STATUS_NONE);
+        legacy.record_event(None).unwrap();
+        assert_eq!(status(&stream), CU_STREAM_CAPTURE_STATUS_ACTIVE);
+        assert_eq!(error_code(end(&stream)), 0);
+    });
+}

@@ -48,6 +48,9 @@ fn a_context_is_current_only_where_it_was_pushed() {
         assert_eq!(code!(cuMemAlloc_v2(&mut 0, 1)), 201);
         call!(cuCtxPushCurrent_v2(context.cu_ctx()));
         assert_eq!(result::ctx::get_current().unwrap(), Some(context.cu_ctx()));
+        let mut device = -1;
+        call!(cuCtxGetDevice(&mut device));
+        assert_eq!(device, context.cu_device());
         let mut popped = null_mut();
         call!(cuCtxPopCurrent_v2(&mut popped));
         assert_eq!(popped, context.cu_ctx());

@@ -12,7 +12,7 @@ use crate::common::*;
 #[test]
 fn pageable_round_trips_are_right_at_any_size() {
     let stream = new_stream();
-    for len in [1, 4095, MIB, MIB + 1, 5 * MIB + 3] {
+    for len in [1, 4095, 2 * MIB, 2 * MIB + 1, 5 * MIB + 3] {
         let bytes = random::bytes(len as u64, len);
         let on_gpu = stream
             .clone_dtod(&stream.clone_htod(&bytes).unwrap())

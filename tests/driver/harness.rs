@@ -2,7 +2,9 @@
 
 use std::panic::catch_unwind;
 
-use cuheap_support::{isolated, isolated_outcome, random};
+use cuheap_support::{Gate, isolated, isolated_outcome, random};
+
+use crate::common::*;
 
 #[test]
 fn each_isolated_body_runs_alone_with_its_own_variables() {
@@ -32,4 +34,26 @@ fn a_child_that_runs_no_body_fails_the_parent() {
 fn random_data_follows_its_seed() {
     assert_eq!(random::bytes(1, 99), random::bytes(1, 99));
     assert_ne!(random::bytes(1, 99), random::bytes(2, 99));
+}
+
+#[test]
+fn a_gate_holds_its_stream_until_it_is_dropped() {
+    alone(|stream| {
+        let gate = Gate::on(&stream);
+        std::thread::sleep(STALL);
+        assert!(is_busy(&stream) && gate.is_shut());
+        let began = std::time::Instant::now();
+        drop(gate);
+        stream.synchronize().unwrap();
+        assert!(began.elapsed() < Gate::PATIENCE / 2);
+    });
+}
+
+#[test]
+fn a_gate_that_is_waited_for_opens_by_itself_and_says_so() {
+    alone(|stream| {
+        let gate = Gate::on(&stream);
+        stream.synchronize().unwrap();
+        assert!(!gate.is_shut());
+    });
 }

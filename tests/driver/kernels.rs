@@ -71,6 +71,19 @@ fn fills_and_adds_touch_each_element_once() {
 }
 
 #[test]
+fn accumulating_adds_each_element_once() {
+    let stream = new_stream();
+    let counts: Vec<u32> = (0..LEN as u32).collect();
+    let x = stream.clone_htod(&counts).unwrap();
+    for shape in SHAPES {
+        let mut y = stream.clone_htod(&vec![u32::MAX; LEN]).unwrap();
+        launch!(stream, shape, accumulate_u32(&(LEN as u64), &x, &mut y));
+        let expected: Vec<_> = counts.iter().map(|x| x.wrapping_sub(1)).collect();
+        assert_eq!(stream.clone_dtoh(&y).unwrap(), expected);
+    }
+}
+
+#[test]
 fn the_checksum_matches_the_hosts_and_sees_order() {
     let stream = new_stream();
     let bytes = random::bytes(3, LEN);

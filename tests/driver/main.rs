@@ -16,5 +16,6 @@ mod pinning;
 mod pools;
 mod simulator;
 mod streams;
+mod waits;
 
 cuheap_support::init!();

@@ -29,6 +29,7 @@ pub enum Setting {
     PinDelayMicros,
     JitterMicros,
     Seed,
+    CallDelayMicros,
 }
 
 /// The sorts of memory that the driver knows.

@@ -10,6 +10,10 @@ use crate::error::{Error, Result, require};
 use crate::state::{self, Driver, Handle, new_handle};
 use crate::work::Mark;
 
+/// The bits of a context's flags that say how a thread waits, and one of their values.
+const SCHEDULING: u32 = 7;
+const BLOCKING_SYNC: u32 = 4;
+
 pub struct Context {
     pub handle: Handle,
     pub gpu: usize,
@@ -32,6 +36,11 @@ impl Context {
         _ = self
             .sticky_error
             .compare_exchange(0, error.0, SeqCst, SeqCst);
+    }
+
+    /// Whether the program has asked for waits that sleep.
+    pub fn has_blocking_sync(&self) -> bool {
+        self.flags.load(SeqCst) & SCHEDULING == BLOCKING_SYNC
     }
 
     pub fn health(&self) -> Result {

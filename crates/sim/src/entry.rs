@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{LazyLock, Once};
 
+use crate::abi::Setting;
 use crate::error::{Error, Result, code_of, require};
 use crate::memory::Mapping;
 use crate::{faults, settings};
@@ -85,6 +86,7 @@ fn admit(name: &'static CStr) -> Result {
         CALLS_IN_CHILDREN.fetch_add(1, SeqCst);
         return Err(Error::NOT_INITIALIZED);
     }
+    std::thread::sleep(settings::random_delay(Setting::CallDelayMicros));
     faults::count_call(name)?;
     if IN_CALLBACK.get() {
         CALLS_IN_CALLBACKS.fetch_add(1, SeqCst);

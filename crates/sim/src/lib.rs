@@ -5,7 +5,8 @@
 //! way, it is wrong. As a `cdylib` it has its own Rust runtime, so it never enters the program's
 //! global allocator.
 //!
-//! The tables live under one lock (`state`), which nobody holds while waiting or moving data.
+//! The tables live under one lock (`state`), which nobody holds while waiting or moving data. Only a
+//! release of memory holds other threads up, as it does on a GPU.
 
 #[macro_use]
 mod entry;

@@ -7,13 +7,14 @@ use std::time::Duration;
 use crate::abi::Setting;
 
 /// In the order of [`Setting`].
-static VALUES: LazyLock<[AtomicU64; 5]> = LazyLock::new(|| {
+static VALUES: LazyLock<[AtomicU64; 6]> = LazyLock::new(|| {
     [
         variable("CUHEAP_SIM_DEVICE_BYTES", 16 << 30),
         variable("CUHEAP_SIM_MAX_PIN_BYTES", u64::MAX),
         variable("CUHEAP_SIM_PIN_DELAY_US", 0),
         variable("CUHEAP_SIM_JITTER_US", 0),
         variable("CUHEAP_SIM_SEED", 0),
+        variable("CUHEAP_SIM_CALL_DELAY_US", 0),
     ]
     .map(AtomicU64::new)
 });
@@ -48,9 +49,9 @@ pub fn device_bytes() -> usize {
     get(Setting::DeviceBytes) as usize
 }
 
-/// The next delay in the seeded sequence.
-pub fn jitter() -> Duration {
-    match get(Setting::JitterMicros) {
+/// The next delay in the seeded sequence, of up to as many microseconds as `longest` is set to.
+pub fn random_delay(longest: Setting) -> Duration {
+    match get(longest) {
         0 => Duration::ZERO,
         most => {
             let seed = VALUES[Setting::Seed as usize].fetch_add(1, Relaxed);

@@ -1,12 +1,6 @@
 // The host forms are in src/kernels/basic.rs.
 #include "grid.cuh"
 
-__device__ inline u64 now() {
-    u64 nanoseconds;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-    return nanoseconds;
-}
-
 __device__ inline void wait(u64 nanoseconds) {
     for (u64 start = now(); now() - start < nanoseconds;) {}
 }

@@ -25,9 +25,11 @@
 //! | `CUHEAP_SIM_MAX_PIN_BYTES` | larger pins are refused |
 //! | `CUHEAP_SIM_PIN_DELAY_US` | time that each pin takes |
 //! | `CUHEAP_SIM_JITTER_US`, `CUHEAP_SIM_SEED` | longest random delay before each stream operation, and its seed |
+//! | `CUHEAP_SIM_CALL_DELAY_US` | longest random delay before each driver call |
 
 #[path = "../../sim/src/abi.rs"]
 mod abi;
+mod gate;
 mod isolate;
 pub mod kernels;
 mod loader;
@@ -35,7 +37,9 @@ pub mod random;
 pub mod sim;
 
 use std::io::Write;
+use std::time::Duration;
 
+pub use gate::Gate;
 pub use isolate::{Outcome, isolated, isolated_outcome};
 #[doc(hidden)]
 pub use loader::load_driver;
@@ -70,6 +74,18 @@ pub fn platform() -> &'static str {
 /// Whether managed memory may be allocated: on the simulator, or with `CUHEAP_TEST_MANAGED=1`.
 pub fn managed_allowed() -> bool {
     on_simulator() || std::env::var_os("CUHEAP_TEST_MANAGED").is_some_and(|value| value == "1")
+}
+
+/// The processor time that the calling thread has used.
+pub fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the call only writes `time`.
+    let status = unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    assert_eq!(status, 0, "Linux has a clock for each thread");
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 const SKIPPED: &str = "SKIPPED ";

@@ -40,6 +40,12 @@ pub fn set_jitter(seed: u64, longest: Duration) {
     (controls().set)(Setting::JitterMicros, longest.as_micros() as u64);
 }
 
+/// Delays each driver call by a random time of up to `longest`. The calls of two threads then
+/// interleave even on one core.
+pub fn set_call_delay(longest: Duration) {
+    (controls().set)(Setting::CallDelayMicros, longest.as_micros() as u64);
+}
+
 /// A failure that is waiting for its call. There is one at a time, and dropping it disarms it.
 #[must_use = "dropping a fault disarms it"]
 pub struct Fault(());

@@ -1,4 +1,4 @@
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaContext;
 use cuheap_support::sim::{self, Memory, Usage};
@@ -113,5 +113,16 @@ fn jitter_delays_work_and_keeps_its_order() {
         }
         assert_eq!(streams[0].clone_dtoh(&data).unwrap(), [100]);
         assert!(start.elapsed() > STALL / 4);
+    });
+}
+
+#[test]
+fn a_call_delay_slows_each_driver_call() {
+    simulated(&[], || {
+        let _stream = new_stream();
+        sim::set_call_delay(Duration::from_millis(4));
+        let began = Instant::now();
+        (0..50).for_each(|_| call!(cuCtxGetDevice(&mut 0)));
+        assert!(began.elapsed() > Duration::from_millis(50));
     });
 }

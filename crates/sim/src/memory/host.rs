@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::mapping::{Mapping, populate};
-use super::space::{AddressSpace, Pages, Region, allocating_context, release};
+use super::space::{AddressSpace, Pages, Region, allocating_context, release, wait_for_releases};
 use crate::abi::{Memory, Setting};
 use crate::entry::Out;
 use crate::error::{Error, Result, require};
@@ -69,6 +69,7 @@ driver_calls! {
             len > 0 && address.checked_add(len).is_some() && flags < 16,
             Error::INVALID_VALUE,
         )?;
+        wait_for_releases();
         check_unclaimed(&state::lock().memory, address, len)?;
         pin(len)?;
         let read_only = flags & REGISTER_READ_ONLY != 0;

@@ -10,4 +10,4 @@ mod space;
 
 pub use mapping::{Mapping, is_mapped};
 pub use pool::Pool;
-pub use space::{AddressSpace, Region};
+pub use space::{AddressSpace, Region, wait_for_releases};

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use parking_lot::Mutex;
+
 use super::device::Slab;
 use super::managed::ManagedState;
 use super::mapping::{Mapping, is_mapped};
@@ -192,12 +194,21 @@ pub(super) fn allocating_context() -> Result<Arc<Context>> {
     Ok(context)
 }
 
+/// Held by a release for as long as it waits for the GPU.
+static RELEASING: Mutex<()> = Mutex::new(());
+
+/// Holds a launch or a registration up while another thread releases memory, as the driver does.
+pub fn wait_for_releases() {
+    drop(RELEASING.lock());
+}
+
 /// Waits for the GPU, as the driver does before it takes memory back. It does not promise to, so
 /// relying on that is a violation.
 pub(super) fn await_release(region: &Region, context: &Context) -> Result {
     if region.queued.load(SeqCst) > 0 {
         violation("memory was released under queued work", region.start);
     }
+    let _releasing = RELEASING.lock();
     context::drain(context.handle);
     if region.owner != context.handle {
         context::drain(region.owner);

@@ -11,7 +11,7 @@ use crate::state::{self, Driver, Handle};
 
 /// The driver's own buffer for pageable uploads. The call returns once the last bytes are in it,
 /// which is before they reach the GPU.
-const STAGING_BYTES: usize = 1 << 20;
+const STAGING_BYTES: usize = 2 << 20;
 
 /// One end of a copy, as the caller gave it.
 #[derive(Clone, Copy)]

@@ -12,6 +12,7 @@ use crate::entry::Out;
 use crate::error::{Error, Result, require};
 use crate::state::{self, Handle, Handles};
 
+const BLOCKING_SYNC: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 
 #[derive(Clone)]
@@ -25,6 +26,7 @@ enum Record {
 pub struct Event {
     pub context: Arc<Context>,
     record: Record,
+    blocking_sync: bool,
     /// When its latest record was reached; `None` if it keeps no time.
     reached: Option<Arc<OnceLock<Instant>>>,
 }
@@ -46,6 +48,15 @@ fn observe(handle: Handle, ask: fn(&Mark, &Context) -> Result) -> Result {
         Record::Queued(mark) => ask(&mark, &context),
         _ => context.health(),
     }
+}
+
+/// Without the event's own flag, the driver spins whatever the context's flags say. Spinning would
+/// starve the streams' threads, so the simulator does it only where a program asked for sleep.
+fn spin(mark: &Mark, context: &Context) -> Result {
+    while context.has_blocking_sync() && !mark.poll() {
+        std::hint::spin_loop();
+    }
+    synchronize(mark, context)
 }
 
 fn time_of(handle: Handle) -> Result<Instant> {
@@ -73,6 +84,7 @@ driver_calls! {
         out.set(driver.events.add(Event {
             context,
             record: Record::Never,
+            blocking_sync: flags & BLOCKING_SYNC != 0,
             reached,
         }))
     }
@@ -128,7 +140,8 @@ driver_calls! {
     }
 
     fn cuEventSynchronize(event: Handle) {
-        observe(event, synchronize)
+        let sleeps = state::lock().events.find(event)?.blocking_sync;
+        observe(event, if sleeps { synchronize } else { spin })
     }
 
     fn cuEventElapsedTime(out: Out<f32>, start: Handle, end: Handle) {

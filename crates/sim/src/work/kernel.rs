@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::op::Op;
 use crate::abi::{HostKernel, Launch, Memory};
 use crate::error::{Error, Result, code_of, require};
-use crate::memory::Region;
+use crate::memory::{Region, wait_for_releases};
 use crate::state::{self, Handle, Handles};
 
 /// What stands behind [`Launch::private`].
@@ -107,6 +107,7 @@ driver_calls! {
         parameters: *const *const u8,
         extra: usize,
     ) {
+        wait_for_releases();
         let mut driver = state::lock();
         let key = driver.stream_for_work(stream)?;
         let function = driver.functions.find(function)?.clone();

@@ -82,6 +82,7 @@ driver_calls! {
         let context = state::lock().current()?.handle;
         // SAFETY: PTX is a C string, and a binary image has a zero in its header.
         let entries = parse_entries(&unsafe { read_text(image) }?).ok_or(Error::INVALID_PTX)?;
+        crate::context::drain(context);
         out.set(state::lock().modules.add(Module { context, entries }))
     }
 

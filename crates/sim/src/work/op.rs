@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use crate::abi::Setting;
 use crate::context::Context;
 use crate::error::Result;
 use crate::memory::Region;
@@ -49,7 +50,7 @@ impl Op {
         if self.is_kernel {
             driver.memory.count_kernel(1);
         }
-        let delay = settings::jitter();
+        let delay = settings::random_delay(Setting::JitterMicros);
         move || {
             std::thread::sleep(delay);
             if let Err(error) = context.health().and_then(|()| self.run()) {

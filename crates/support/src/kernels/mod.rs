@@ -14,6 +14,8 @@
 //! | `multiply_add_f32` | `n: u64, b: *const f32, c: *const f32, a: *mut f32` | `a = c.mul_add(b, a)` |
 //! | `jacobi_f64` | `rows: u64, columns: u64, old: *const f64, new: *mut f64` | each inner cell of `new` is the mean of its four neighbours in `old` |
 //! | `sum_rows_f32` | `n: u64, layout: [u64; 3], rows: *const Vec<f32>, sums: *mut f32` | `sums[i] =` the sum of `rows[i]`; `layout` is [`vec_layout`] |
+//! | `accumulate_u32` | `n: u64, x: *const u32, y: *mut u32` | `y += x`, wrapping |
+//! | `wait_for_flag` | `nanoseconds: u64, flag: *mut u32` | waits until the flag is set, and sets it when the time is up; see [`Gate`](crate::Gate) |
 //!
 //! To add a group, write `kernels/NAME.cu`, run `kernels/compile`, write `src/kernels/NAME.rs`
 //! after the pattern of `basic.rs`, and list it in `GROUPS`.
@@ -23,6 +25,7 @@ mod host;
 
 mod basic;
 mod offload;
+mod ordering;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -36,7 +39,13 @@ pub use basic::checksum;
 use host::Group;
 pub use offload::vec_layout;
 
-const GROUPS: &[Group] = &[basic::GROUP, offload::GROUP];
+const GROUPS: &[Group] = &[basic::GROUP, offload::GROUP, ordering::GROUP];
+
+pub(crate) const ONE_THREAD: LaunchConfig = LaunchConfig {
+    grid_dim: (1, 1, 1),
+    block_dim: (1, 1, 1),
+    shared_mem_bytes: 0,
+};
 
 pub(crate) fn register_all(controls: &Controls) {
     for (name, kernel) in GROUPS.iter().flat_map(|group| group.kernels) {
@@ -82,17 +91,12 @@ pub fn load(context: &Arc<CudaContext>, name: &str) -> CudaFunction {
 pub fn stall(stream: &CudaStream, time: Duration) {
     let spin = load(stream.context(), "spin");
     let nanoseconds = time.as_nanos() as u64;
-    let one_thread = LaunchConfig {
-        grid_dim: (1, 1, 1),
-        block_dim: (1, 1, 1),
-        shared_mem_bytes: 0,
-    };
     // SAFETY: `spin` takes one `u64` and touches no memory.
     unsafe {
         stream
             .launch_builder(&spin)
             .arg(&nanoseconds)
-            .launch(one_thread)
+            .launch(ONE_THREAD)
     }
     .expect("spin launches");
 }
