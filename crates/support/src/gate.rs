@@ -11,21 +11,23 @@ use crate::kernels;
 /// Keeps streams busy until it is dropped.
 ///
 /// A call that waits for such a stream would never return, so a gate also opens by itself after
-/// [`PATIENCE`](Self::PATIENCE). A gate that is still shut after a call thus shows that the call did
-/// not wait for it, with no clock in the test.
+/// a time. A gate that is still shut after a call thus shows that the call did not wait for it,
+/// with no clock in the test.
 #[derive(Debug)]
 #[must_use = "dropping a gate opens it"]
 pub struct Gate {
     /// In pinned memory, where the kernels poll it. Zero means shut.
     flag: &'static AtomicU32,
+    patience: Duration,
 }
 
 impl Gate {
-    /// How long a gate holds a stream at most.
+    /// How long a gate from [`on`](Self::on) holds its stream at most. No call takes so long for
+    /// another reason, even on a loaded machine.
     pub const PATIENCE: Duration = Duration::from_secs(5);
 
     /// A shut gate that holds no stream yet. The first one in a process pins a megabyte.
-    pub fn new(context: &Arc<CudaContext>) -> Self {
+    pub fn new(context: &Arc<CudaContext>, patience: Duration) -> Self {
         static FLAGS: OnceLock<&[AtomicU32]> = OnceLock::new();
         // A kernel may still read the flag of a dropped gate, so none is used twice.
         static USED: AtomicUsize = AtomicUsize::new(0);
@@ -33,12 +35,13 @@ impl Gate {
         let flag = flags.get(USED.fetch_add(1, SeqCst));
         Self {
             flag: flag.expect("the process has used up its gates"),
+            patience,
         }
     }
 
     /// A shut gate that holds `stream`.
     pub fn on(stream: &CudaStream) -> Self {
-        let gate = Self::new(stream.context());
+        let gate = Self::new(stream.context(), Self::PATIENCE);
         gate.hold(stream);
         gate
     }
@@ -46,7 +49,7 @@ impl Gate {
     /// Queues a kernel that runs until the gate opens.
     pub fn hold(&self, stream: &CudaStream) {
         let kernel = kernels::load(stream.context(), "wait_for_flag");
-        let (patience, flag) = (Self::PATIENCE.as_nanos() as u64, self.flag.as_ptr() as u64);
+        let (patience, flag) = (self.patience.as_nanos() as u64, self.flag.as_ptr() as u64);
         let mut launch = stream.launch_builder(&kernel);
         launch.arg(&patience).arg(&flag);
         // SAFETY: the kernel takes a time and a pinned word, and this word is never freed.
