@@ -2,7 +2,7 @@
 
 use cudarc::driver::{CudaContext, result, sys};
 use cuheap::{Device, ErrorKind, Managed, Path, Piece, Pinned, Queue, Rect};
-use cuheap_support::{managed_allowed, random, sim};
+use cuheap_support::{managed_allowed, on_simulator, random, sim};
 
 use crate::buffer::Sort;
 use crate::common::*;
@@ -58,6 +58,20 @@ fn no_call_changes_the_context() {
         let () = drop((boxed, pinned));
         let () = drop((queue, other));
         let () = cuheap::trim();
+    }
+
+    // The slice's drop is cudarc's, which may make its own context current. It must free the memory
+    // on the right GPU, whichever context was current and though every queue has gone.
+    let context = slice.context().clone();
+    drop(slice);
+    assert!([before, Some(context.cu_ctx())].contains(&current()));
+    context.check_err().unwrap();
+    if on_simulator() {
+        eventually("the GPU's memory is free", || {
+            cuheap::trim();
+            let (free, total) = context.mem_get_info().unwrap();
+            free == total
+        });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, OnceLock};
 use std::time::Duration;
 
 use cuheap::{Device, ErrorKind, Kind, Managed, Pinned, Queue, stats};
@@ -313,17 +313,29 @@ fn exit_with_queued_copies_is_silent() {
 
 #[test]
 fn a_buffer_that_comes_back_during_exit_is_no_longer_written() {
-    /// Stands for the exit handlers of other libraries, which run after cuheap's.
+    /// Whether the buffer stayed as it was when it came back.
+    static UNCHANGED: OnceLock<bool> = OnceLock::new();
+
+    /// Stands for the exit handlers of other libraries, which run after cuheap's. A panic here
+    /// aborts the process.
     extern "C" fn linger() {
-        std::thread::sleep(15 * BRIEF);
+        eventually("the buffer comes back", || UNCHANGED.get().is_some());
+        assert_eq!(UNCHANGED.get(), Some(&true), "the buffer was written");
+    }
+
+    /// A byte from each part of a buffer.
+    fn sample(pages: &[u8]) -> Vec<u8> {
+        // SAFETY: a reference is readable. The read is volatile, or a second one might be skipped.
+        let read = |byte| unsafe { std::ptr::read_volatile(byte) };
+        pages.iter().step_by(256 * KIB).map(|it| read(it)).collect()
     }
 
     for len in [64 * MIB, 128 * MIB] {
         cuheap_support::isolated(&[], || {
-            // SAFETY: the handler only sleeps.
+            // SAFETY: the handler is a plain function, and stays loaded.
             unsafe { libc::atexit(linger) };
             let queue = queue();
-            let on_gpu = Device::<[u8]>::unwritten(&queue, len).unwrap();
+            let on_gpu = Device::from_slice(&queue, &vec![1u8; len]).unwrap();
             queue.synchronize().unwrap();
             let pages = memmap2::MmapMut::map_anon(len).unwrap();
             let first = pages.as_ptr().addr();
@@ -336,7 +348,10 @@ fn a_buffer_that_comes_back_during_exit_is_no_longer_written() {
             });
             std::thread::spawn(move || {
                 while !transfer.is_done() {}
-                drop(transfer.wait());
+                let pages = transfer.wait().unwrap_or_else(|failed| failed.buffer);
+                let on_return = sample(&pages);
+                std::thread::sleep(10 * BRIEF);
+                UNCHANGED.get_or_init(|| sample(&pages) == on_return);
             });
         });
     }

@@ -2,12 +2,24 @@
 
 use std::ops::Range;
 
+use cuheap::Setting;
+
 use crate::common::*;
 use crate::model;
 
 #[track_caller]
 fn play(variables: &[(&str, &str)], seeds: Range<u64>, size: usize) {
     alone_with(variables, || {
+        // A value that is refused leaves the default, and the test would pass on that.
+        let from_environment = |setting: &Setting| setting.origin == cuheap::Origin::Environment;
+        let taken = cuheap::settings()
+            .list()
+            .into_iter()
+            .filter(from_environment);
+        let taken: Vec<_> = taken.map(|setting| setting.name).collect();
+        for (name, _) in variables {
+            assert!(taken.contains(name), "{name} was refused");
+        }
         seeds.for_each(|seed| model::play(seed, size, 150))
     });
 }
@@ -34,7 +46,7 @@ fn a_small_ring_that_wraps_around() {
 #[test]
 fn no_helper_threads() {
     play(
-        &[("CUHEAP_COPY_THREADS", "0"), ("CUHEAP_BUFFER_SIZE", "1")],
+        &[("CUHEAP_COPY_THREADS", "0"), ("CUHEAP_BUFFER_SIZE", "4K")],
         300..303,
         MIB + 5,
     );
