@@ -25,7 +25,11 @@ struct Options {
     /// Repeat it to add more
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
-    /// Write each group's Markdown tables, and the sweep's chart, to this folder
+    /// Stop the sweep after 1 MiB
+    #[arg(long)]
+    small: bool,
+    /// Write each group's Markdown tables, and the sweep's chart, to this folder. A group that was
+    /// narrowed or that failed goes to GROUP.partial.md, and leaves its whole page alone
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Allow the rows that allocate managed memory
@@ -48,6 +52,13 @@ impl Options {
         };
         let all = Group::value_variants().iter().copied();
         all.filter(is_default).collect()
+    }
+
+    /// The options that leave out some of `group`'s rows, as they are typed.
+    fn narrowing(&self, group: Group) -> String {
+        let small = (self.small && group == Group::Sweep).then(|| " --small".into());
+        let only = self.only.iter().map(|text| format!(" --only {text:?}"));
+        only.chain(small).collect()
     }
 }
 
@@ -78,7 +89,7 @@ fn run(options: Options) -> Result<ExitCode> {
         fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     }
 
-    let mut runner = Runner::new(Filter::new(&options.only), options.managed);
+    let mut runner = Runner::new(Filter::new(&options.only, options.small), options.managed);
     let gpu: Option<String> = needs_gpu
         .then(|| runner.run(Job::new(Allocator::System, Task::NameGpu)).pop())
         .flatten();
@@ -97,7 +108,7 @@ fn run(options: Options) -> Result<ExitCode> {
                 continue;
             }
         };
-        let start = Instant::now();
+        let (start, earlier_failures) = (Instant::now(), runner.failures().len());
         let report = group.run(&mut runner, options.minutes)?;
         if report.tables.iter().all(|table| table.is_empty()) {
             continue;
@@ -108,9 +119,13 @@ fn run(options: Options) -> Result<ExitCode> {
         tables().for_each(|table| println!("{}", table.text()));
         if let Some(out) = &options.out {
             let markdown: String = tables().map(|table| table.markdown()).collect();
-            let page = format!("Measured by `cuheap-bench {group}` on {machine}.\n{markdown}");
-            fs::write(out.join(format!("{group}.md")), page)?;
-            if let Some(chart) = report.chart {
+            let narrowing = options.narrowing(group);
+            let page =
+                format!("Measured by `cuheap-bench {group}{narrowing}` on {machine}.\n{markdown}");
+            let is_whole = narrowing.is_empty() && runner.failures().len() == earlier_failures;
+            let extension = if is_whole { "md" } else { "partial.md" };
+            fs::write(out.join(format!("{group}.{extension}")), page)?;
+            if is_whole && let Some(chart) = report.chart {
                 fs::write(out.join("bandwidth.svg"), chart)?;
             }
         }

@@ -9,15 +9,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use cuheap::Queue;
-use cuheap::cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaView, DeviceSlice};
+use cuheap::cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaView, DevicePtr};
+use cuheap::{DeviceView, Pinned, Queue};
 use cuheap_support::random;
 use rayon::prelude::*;
 
 use crate::harness::{MIB, scaled};
 use raw::HostAlloc;
 pub use rig::{By, Form, Rig, Trip};
-pub use store::{Place, Store, system_bytes};
+pub use store::{HostBuffer, Place, Store, system_bytes};
 
 pub struct Gpu {
     /// The peer's stream. It is the default one, on which cudarc records no events and is quickest.
@@ -40,6 +40,19 @@ impl Gpu {
         })
     }
 
+    /// A box of zeros. It fails if a peer's copies of it would not be pinned ones.
+    pub fn pinned(&self, len: usize) -> Result<Pinned<[u8]>> {
+        let pinned = Pinned::<[u8]>::try_zeroed(len)?;
+        self.stream.context().bind_to_thread()?;
+        let address = pinned.for_driver().as_ptr().addr();
+        let (start, size) = raw::pointer_attributes(address)?;
+        ensure!(
+            address + len <= start + size,
+            "the driver does not know the box as pinned"
+        );
+        Ok(pinned)
+    }
+
     /// Fills `slice` with random bytes, without cuheap.
     pub fn randomize(&self, slice: &mut CudaSlice<u8>) -> Result<()> {
         let (scratch, stream) = (&mut self.scratch.borrow_mut()[..], slice.stream().clone());
@@ -50,7 +63,7 @@ impl Gpu {
         Ok(stream.synchronize()?)
     }
 
-    /// Fails unless both hold the same bytes. It reads device memory without cuheap.
+    /// Fails unless both hold the same bytes. It reads device memory with cudarc.
     pub fn check<'a, 'b>(
         &self,
         got: impl Into<Bytes<'a>>,
@@ -76,10 +89,18 @@ impl Gpu {
     }
 }
 
+/// Waits for a copy into device memory, whose call returns as soon as its source is free.
+pub fn arrived<T>(queue: &Queue, started: cuheap::Result<T>) -> cuheap::Result<T> {
+    let value = started?;
+    queue.synchronize()?;
+    Ok(value)
+}
+
 /// Memory as cudarc sees it.
 pub enum Bytes<'a> {
     Host(&'a [u8]),
     Device(CudaView<'a, u8>),
+    DeviceBox(DeviceView<'a, u8>),
 }
 
 impl Bytes<'_> {
@@ -87,21 +108,24 @@ impl Bytes<'_> {
         match self {
             Self::Host(bytes) => bytes.len(),
             Self::Device(view) => view.len(),
+            Self::DeviceBox(view) => view.len(),
         }
     }
 
     fn read<'a>(&'a self, part: &Range<usize>, scratch: &'a mut [u8]) -> Result<&'a [u8]> {
         match self {
             Self::Host(bytes) => Ok(&bytes[part.clone()]),
-            Self::Device(view) => {
-                let scratch = &mut scratch[..part.len()];
-                view.stream()
-                    .memcpy_dtoh(&view.slice(part.clone()), scratch)?;
-                view.stream().synchronize()?;
-                Ok(scratch)
-            }
+            Self::Device(view) => read_device(&view.slice(part.clone()), scratch),
+            Self::DeviceBox(view) => read_device(&view.view(part.clone()), scratch),
         }
     }
+}
+
+fn read_device<'a>(src: &impl DevicePtr<u8>, scratch: &'a mut [u8]) -> Result<&'a [u8]> {
+    let scratch = &mut scratch[..src.len()];
+    src.stream().memcpy_dtoh(src, scratch)?;
+    src.stream().synchronize()?;
+    Ok(scratch)
 }
 
 impl<'a> From<&'a [u8]> for Bytes<'a> {

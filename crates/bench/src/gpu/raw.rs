@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::{mem, ptr, slice};
 
 use anyhow::{Result, ensure};
-use cuheap::cudarc::driver::{CudaStream, result, sys};
+use cuheap::cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 /// Memory from `cuMemHostAlloc`.
 pub struct HostAlloc(*mut [u8]);
@@ -55,15 +55,14 @@ impl HostPool {
         let mut properties: sys::CUmemPoolProps = unsafe { mem::zeroed() };
         properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
-        let (mut pool, mut threshold) = (ptr::null_mut(), u64::MAX);
+        let mut pool = ptr::null_mut();
         // SAFETY: the pointers are to live values of the types that the header names.
         unsafe {
             match sys::cuMemPoolCreate(&mut pool, &properties) {
                 sys::CUresult::CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
                 status => status.result()?,
             }
-            let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-            sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()).result()?;
+            never_release(pool)?;
         }
         Ok(Some(Self(pool)))
     }
@@ -76,6 +75,32 @@ impl HostPool {
             Ok(result::free_async(block, stream.cu_stream())?)
         }
     }
+}
+
+/// Has cudarc's pool keep freed device memory, as cuheap's does. Otherwise the peer would ask the
+/// system for it again after each wait.
+pub fn keep_freed_memory(context: &CudaContext) -> Result<()> {
+    if context.has_async_alloc() {
+        let mut pool = ptr::null_mut();
+        // SAFETY: `pool` can be written, and a device's default pool is never destroyed.
+        unsafe {
+            sys::cuDeviceGetDefaultMemPool(&mut pool, context.cu_device()).result()?;
+            never_release(pool)?;
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `pool` is alive.
+unsafe fn never_release(pool: sys::CUmemoryPool) -> Result<()> {
+    let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    let mut threshold = u64::MAX;
+    // SAFETY: the caller vouches for the pool, and this attribute is a 64-bit integer.
+    Ok(
+        unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()) }
+            .result()?,
+    )
 }
 
 /// The base and size of the allocation that holds `address`, or zeros. The driver is asked for what

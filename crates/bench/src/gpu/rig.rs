@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use cuheap::Queue;
 use cuheap::cudarc::driver::{CudaSlice, CudaStream};
+use cuheap::{Device, Queue};
 
 use super::store::BytesMut;
-use super::{Bytes, Gpu, Place, Store};
+use super::{Bytes, Gpu, Place, Store, arrived};
 use crate::harness::timing::{Effort, Timing, race, timed, timed_with_drop};
 use crate::harness::{Allocator, GIB, KIB, MIB, scaled};
 
@@ -29,7 +29,8 @@ pub enum By {
 pub enum Form {
     /// To memory that exists: `copy`, or cudarc's `memcpy_*`.
     Existing,
-    /// To new memory, which is then dropped: `upload` and `download`, or cudarc's `clone_*`.
+    /// To new memory, which is then dropped: `upload`, `Device::from_slice` and `download`, or
+    /// cudarc's `clone_*`.
     New,
     /// As `Existing`, started in a `Queue::scope` that then waits.
     Scoped,
@@ -56,12 +57,10 @@ impl Trip {
 
     /// The same in a program that has only cudarc and the system allocator.
     pub fn peer(self) -> Self {
-        let place = |place| {
-            if place == Place::Heap {
-                Place::System
-            } else {
-                place
-            }
+        let place = |place| match place {
+            Place::Heap => Place::System,
+            Place::DeviceBox => Place::Device,
+            other => other,
         };
         let form = if self.form == Form::New {
             Form::New
@@ -78,9 +77,9 @@ impl Trip {
 
     /// The link's own speed in this direction.
     pub fn raw(self) -> Self {
-        let place = |place| {
-            if place == Place::Device {
-                place
+        let place = |place: Place| {
+            if place.is_on_gpu() {
+                Place::Device
             } else {
                 Place::HostAlloc
             }
@@ -128,6 +127,18 @@ impl<'a> Rig<'a> {
 
     /// Races `trips` at copying `size` bytes.
     pub fn race(&mut self, effort: Effort, size: usize, trips: &[Trip]) -> Result<Vec<Timing>> {
+        self.race_after(effort, size, trips, |_, _| Ok(()))
+    }
+
+    /// As [`race`](Self::race), with `prepare` run before each copy, off the clock. It is told who
+    /// will copy, and the queue on that side's stream.
+    pub fn race_after(
+        &mut self,
+        effort: Effort,
+        size: usize,
+        trips: &[Trip],
+        mut prepare: impl FnMut(By, &Queue) -> Result<()>,
+    ) -> Result<Vec<Timing>> {
         let len = Rotation::room(size);
         for key in trips
             .iter()
@@ -135,44 +146,45 @@ impl<'a> Rig<'a> {
             .collect::<Vec<_>>()
         {
             if self.stores.get(&key).is_none_or(|store| store.len() < len) {
-                let queue = if key.on_opened_queue {
-                    &self.gpu.queue
-                } else {
-                    &self.adopted
-                };
-                self.stores
-                    .insert(key, Store::new(self.gpu, queue, key.place, len)?);
+                let store = Store::new(self.gpu, self.queue(key.on_opened_queue), key.place, len)?;
+                self.stores.insert(key, store);
             }
         }
         race(effort, trips.len(), |run| {
-            self.copy(trips[run.entrant], size, run.checked)
+            let trip = trips[run.entrant];
+            let queue = self.queue(trip.by == By::Opened).clone();
+            prepare(trip.by, &queue)?;
+            self.copy(trip, &queue, size, run.checked)
         })
     }
 
+    fn queue(&self, opened: bool) -> &Queue {
+        if opened {
+            &self.gpu.queue
+        } else {
+            &self.adopted
+        }
+    }
+
     fn keys(&self, trip: Trip) -> [Key; 2] {
-        let key = |place, second| Key {
+        let key = |place: Place, second| Key {
             // Where it can, the peer copies the very same pages.
             place: match (place, self.allocator) {
                 (Place::System, Allocator::System) => Place::Heap,
                 _ => place,
             },
-            on_opened_queue: place == Place::Device && trip.by == By::Opened,
+            on_opened_queue: place.is_on_gpu() && trip.by == By::Opened,
             second,
         };
         [key(trip.from, false), key(trip.to, trip.from == trip.to)]
     }
 
-    fn copy(&mut self, trip: Trip, size: usize, checked: bool) -> Result<Duration> {
+    fn copy(&mut self, trip: Trip, queue: &Queue, size: usize, checked: bool) -> Result<Duration> {
         let ([from, to], keys) = (self.rotation.next(size), self.keys(trip));
         let [Some(src), Some(dst)] = self.stores.get_disjoint_mut(keys.each_ref()) else {
             unreachable!("`race` made the stores");
         };
         let (gpu, stream) = (self.gpu, &self.gpu.stream);
-        let queue = if trip.by == By::Opened {
-            &gpu.queue
-        } else {
-            &self.adopted
-        };
         let (source, bytes) = (src.source(from.clone()), src.bytes(from.clone()));
         let check = |got: Bytes| {
             if checked {
@@ -213,7 +225,13 @@ impl<'a> Rig<'a> {
                     timed_with_drop(clone, |got| check_host(got))
                 }
                 (By::Cudarc, ..) => bail!("cudarc has no such call"),
-                (_, _, Place::Device) => timed_with_drop(|| queue.upload(&*source), check_device),
+                (_, _, Place::Device) => {
+                    timed_with_drop(|| arrived(queue, queue.upload(&*source)), check_device)
+                }
+                (_, _, Place::DeviceBox) => timed_with_drop(
+                    || arrived(queue, Device::<[u8]>::from_slice(queue, &*source)),
+                    |got| check(Bytes::DeviceBox(got.view(..))),
+                ),
                 (_, _, Place::Pinned) => {
                     timed_with_drop(|| queue.download_pinned(&*source), |got| check_host(got))
                 }
@@ -228,6 +246,9 @@ impl<'a> Rig<'a> {
             match trip.form {
                 Form::Scoped => {
                     timed(|| queue.scope(|scope| scope.copy(&*source, &mut *dst).map(drop)))?
+                }
+                _ if trip.to.is_on_gpu() => {
+                    timed(|| arrived(queue, queue.copy(&*source, &mut *dst)))?
                 }
                 _ => timed(|| queue.copy(&*source, &mut *dst))?,
             }
@@ -250,6 +271,7 @@ fn cudarc_copy(stream: &Arc<CudaStream>, src: Bytes, dst: BytesMut) -> Result<()
             dst.copy_from_slice(src);
             return Ok(());
         }
+        (Bytes::DeviceBox(_), _) => bail!("the peer copies its own slices, not boxes"),
     }
     waited(stream, ())
 }

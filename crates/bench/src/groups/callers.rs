@@ -6,7 +6,7 @@ use anyhow::Result;
 use cuheap::Queue;
 use cuheap::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 
-use crate::gpu::{Gpu, chunks, randomize, system_bytes};
+use crate::gpu::{Gpu, arrived, chunks, randomize, system_bytes};
 use crate::harness::timing::on_threads;
 use crate::harness::{MIB, Row, Target, Unit, Worker, scaled, size_name};
 
@@ -89,7 +89,7 @@ impl Caller<'_> {
         for part in chunks(self.host.len(), size) {
             let (host, mut device) = (&mut self.host[part.clone()], self.device.slice_mut(part));
             match (&self.queue, upward) {
-                (Some(queue), true) => queue.copy(host, &mut device)?,
+                (Some(queue), true) => arrived(queue, queue.copy(host, &mut device))?,
                 (Some(queue), false) => queue.copy(&device, host)?,
                 (None, true) => self
                     .stream

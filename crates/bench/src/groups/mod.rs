@@ -1,6 +1,7 @@
 //! The groups. Each has a `run` for the command, and functions that its workers perform.
 
 mod allocator;
+mod beside;
 mod callers;
 mod chart;
 mod copies;
@@ -34,6 +35,8 @@ pub enum Group {
     Shapes,
     /// Asynchronous copies, concurrent callers, and a file
     Streaming,
+    /// Calls beside busy streams, and the CPU time of queuing and waiting
+    Beside,
     /// Heap as the global allocator; it needs no GPU
     Allocator,
     /// Pinned and device boxes, warm and cold
@@ -63,6 +66,7 @@ impl Group {
                 runner,
                 [("Copies beside other work", on_heap(Task::Streaming))],
             ),
+            Self::Beside => beside::run(runner),
             Self::Allocator => allocator::run(runner),
             Self::Pinning => pinning::run(runner),
             Self::Lookup => tables(
@@ -90,6 +94,7 @@ pub enum Task {
     Sweep,
     Shapes,
     Streaming,
+    Beside(beside::Part),
     Workload { workload: usize, threads: usize },
     Boxes,
     ColdHeap,
@@ -116,6 +121,7 @@ impl Task {
                 streaming::measure(worker, gpu);
                 callers::measure(worker, gpu);
             }
+            Self::Beside(part) => beside::measure(worker, gpu, part)?,
             Self::Boxes => pinning::measure_boxes(worker, gpu)?,
             Self::ColdHeap => pinning::measure_cold_heap(worker),
             Self::Lookup => lookup::measure(worker, gpu)?,

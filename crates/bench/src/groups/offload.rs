@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 use super::launch::Recording;
 use super::{Task, tables};
 use crate::gpu::raw::HostAlloc;
-use crate::gpu::{Bytes, Gpu, randomize, system_bytes};
+use crate::gpu::{Bytes, Gpu, arrived, randomize, system_bytes};
 use crate::harness::timing::{Effort, medians, timed};
 use crate::harness::{Allocator, Job, KIB, MIB, Report, Row, Runner, Target, Unit, Worker};
 use crate::harness::{scaled, size_name};
@@ -206,7 +206,7 @@ fn updates(gpu: &Gpu, name: &str, size: usize) -> Result<[Row; 2]> {
     let mut mapped = Mapped::new(queue, vec![0u8; total]).map_err(|failed| failed.error)?;
     let (mut plain, mut on_gpu) = (system_bytes(total), stream.alloc_zeros(total)?);
     randomize(&mut mapped);
-    queue.update_device(&mapped[..])?;
+    arrived(queue, queue.update_device(&mapped[..]))?;
     randomize(&mut plain);
     let mut starts = (0..total).step_by(size).cycle();
     let [up, peer_up, down, peer_down] = medians(Effort::NORMAL, |run| {
@@ -226,7 +226,7 @@ fn updates(gpu: &Gpu, name: &str, size: usize) -> Result<[Row; 2]> {
         }
         let ((), time) = timed(|| -> Result<()> {
             match run.entrant {
-                0 => queue.update_device(&*host)?,
+                0 => arrived(queue, queue.update_device(&*host))?,
                 1 => stream
                     .memcpy_htod(&*host, &mut device)
                     .and(stream.synchronize())?,
@@ -240,7 +240,7 @@ fn updates(gpu: &Gpu, name: &str, size: usize) -> Result<[Row; 2]> {
         if run.checked {
             if is_ours {
                 queue.mirrors(present(&*host), |mirror| {
-                    anyhow::Ok(queue.copy(&mirror, &mut device)?)
+                    anyhow::Ok(arrived(queue, queue.copy(&mirror, &mut device))?)
                 })?;
             }
             gpu.check(Bytes::Device(device.as_view()), &*host)?;

@@ -35,15 +35,24 @@ pub fn run(runner: &mut Runner) -> Report {
 pub fn measure_boxes(worker: &Worker, gpu: &Gpu) -> Result<()> {
     let new = |size| Ok(Pinned::<[u8]>::try_uninit(size)?);
     worker.case("cold Pinned 1 GiB", |name| {
-        cold(name, Some(6.0), |size| {
-            new(size).map(|it| (it.as_ptr().addr(), it))
-        })
+        cold(
+            name,
+            Some(6.0),
+            |size| new(size).map(|it| (it.as_ptr().addr(), it)),
+            drop,
+        )
     });
     worker.case("cold PinnedInPlace 1 GiB", |name| {
-        cold(name, None, |size| {
-            let pinned = PinnedInPlace::new(vec![0u8; size]).map_err(cuheap::Error::from)?;
-            Ok((pinned.as_ptr().addr(), pinned))
-        })
+        let pin = |size| {
+            let bytes = vec![0u8; size];
+            let address = bytes.as_ptr().addr();
+            Ok((
+                address,
+                PinnedInPlace::new(bytes).map_err(cuheap::Error::from)?,
+            ))
+        };
+        // A drop would leave it pinned for now.
+        cold(name, None, pin, |pinned| drop(pinned.into_inner()))
     });
     held(worker, "Pinned", new);
     worker.case("held after 16 threads take turns with 64 MiB", hoard);
@@ -69,18 +78,22 @@ pub fn measure_cold_heap(worker: &Worker) {
         Ok(bytes)
     };
     worker.case(&format!("cold {what} Vec 1 GiB"), |name| {
-        cold(name, Some(factor), |size| {
-            new(size).map(|it| (it.as_ptr().addr(), it))
-        })
+        cold(
+            name,
+            Some(factor),
+            |size| new(size).map(|it| (it.as_ptr().addr(), it)),
+            drop,
+        )
     });
     held(worker, &format!("{what} Vec"), new);
 }
 
-/// `pin` gives new pinned memory, and its address.
+/// `pin` gives new pinned memory, and its address. `release` takes it back, off the clock.
 fn cold<B>(
     name: &str,
     factor: Option<f64>,
     pin: impl Fn(usize) -> Result<(usize, B)>,
+    release: impl Fn(B),
 ) -> Result<[Row; 1]> {
     let size = scaled(GIB);
     let [ours, driver] = medians(Effort::THOROUGH, |run| {
@@ -88,7 +101,7 @@ fn cold<B>(
             return Ok(timed(|| HostAlloc::new(size))?.1);
         }
         let added = newly_pinned();
-        let ((address, _buffer), time) = timed(|| pin(size))?;
+        let ((address, buffer), time) = timed(|| pin(size))?;
         ensure!(added() >= size, "the memory was not cold");
         // The driver knows a twin only by its other address.
         let block = cuheap::lookup(address as *const u8);
@@ -99,6 +112,7 @@ fn cold<B>(
             raw::pointer_attributes(known_as)?.1 >= size,
             "the driver has not pinned it all"
         );
+        release(buffer);
         Ok(time)
     })?;
     Ok([Row::new(

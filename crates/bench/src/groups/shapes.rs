@@ -5,10 +5,10 @@ use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cuheap::{Piece, Rect};
+use cuheap::{Piece, Queue, Rect};
 
 use crate::gpu::raw::{self, Batch};
-use crate::gpu::{Bytes, Gpu, Place, Store};
+use crate::gpu::{Bytes, Gpu, Place, Store, arrived};
 use crate::harness::timing::{Effort, medians, race, timed};
 use crate::harness::{GIB, KIB, Row, Target, Unit, Worker, scaled, size_name};
 
@@ -124,6 +124,21 @@ impl Ends<'_> {
     }
 }
 
+/// Times `copy` until its bytes have arrived. A download has waited for that by itself.
+fn timed_copy(
+    queue: &Queue,
+    upward: bool,
+    copy: impl FnOnce() -> cuheap::Result<()>,
+) -> Result<((), Duration)> {
+    timed(|| {
+        if upward {
+            arrived(queue, copy())
+        } else {
+            copy()
+        }
+    })
+}
+
 #[derive(Clone, Copy)]
 enum Interface {
     /// `copy_pieces`.
@@ -175,7 +190,9 @@ fn batch(
             (0, Interface::Pieces) => {
                 let (src, dst) = ends.stores();
                 let (src, mut dst) = (src.source(0..src.len()), dst.destination(0..dst.len()));
-                timed(|| queue.copy_pieces(&*src, &mut *dst, &pieces))
+                timed_copy(queue, upward, || {
+                    queue.copy_pieces(&*src, &mut *dst, &pieces)
+                })
             }
             (0, Interface::Slices) => copy_slices(&mut ends, &pieces),
             // SAFETY: the pieces lie within the stores, which are borrowed exclusively.
@@ -217,7 +234,7 @@ fn copy_slices(ends: &mut Ends, pieces: &[Piece]) -> Result<((), Duration)> {
             .iter()
             .map(|piece| (&host[piece.src..][..piece.len], piece.dst));
         let mut device = ends.device.destination(all);
-        return timed(|| queue.gather(slices, &mut *device));
+        return timed_copy(queue, true, || queue.gather(slices, &mut *device));
     }
     let stripe = host.len() / pieces.len();
     let mut stripes: Vec<_> = host.chunks_mut(stripe).map(Some).collect();
@@ -257,7 +274,9 @@ fn block(mut ends: Ends, name: &str, rows: usize, width: usize, pitch: usize) ->
         let ((), time) = if run.entrant == 0 {
             let (src, dst) = ends.stores();
             let (src, mut dst) = (src.source(0..src.len()), dst.destination(0..dst.len()));
-            timed(|| queue.copy_2d(&*src, from.clone(), &mut *dst, to.clone()))
+            timed_copy(queue, upward, || {
+                queue.copy_2d(&*src, from.clone(), &mut *dst, to.clone())
+            })
         } else {
             let ((src, dst), first) = (ends.addresses(), piece(0));
             let (src, dst) = (

@@ -6,10 +6,10 @@ use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use cuheap::{Destination, Device, Owned, Pinned};
+use cuheap::{Destination, Device, Owned};
 use cuheap_support::kernels;
 
-use crate::gpu::{Gpu, randomize, system_bytes};
+use crate::gpu::{Gpu, HostBuffer, arrived, randomize, system_bytes};
 use crate::harness::timing::{Effort, median, medians, timed, timed_with_drop};
 use crate::harness::{GIB, KIB, MIB, Row, Target, Unit, Worker, scaled, size_name};
 
@@ -21,7 +21,7 @@ pub fn measure(worker: &Worker, gpu: &Gpu) {
             handles(gpu, name, size, || Ok(vec![0; size]))
         });
         worker.case(&name("handle, Pinned"), |name| {
-            handles(gpu, name, size, || Ok(Pinned::try_zeroed(size)?))
+            handles(gpu, name, size, || gpu.pinned(size))
         });
         worker.case(&name("between boxes, up"), |name| {
             between_boxes(gpu, name, size)
@@ -51,7 +51,7 @@ fn ring<B: DerefMut<Target = [u8]>>(
 /// `upload_async` and `download_async`, each waited for at once, beside cudarc on the same buffers.
 fn handles<B>(gpu: &Gpu, name: &str, size: usize, new: impl Fn() -> Result<B>) -> Result<[Row; 2]>
 where
-    B: Owned + Destination<Elem = u8> + DerefMut<Target = [u8]>,
+    B: Owned + Destination<Elem = u8> + HostBuffer,
 {
     let (queue, stream) = (&gpu.queue, &gpu.stream);
     let mut ring = ring(size, new)?;
@@ -76,8 +76,8 @@ where
                         .and_then(|copy| copy.wait())
                         .map_err(|failed| failed.error)?);
                 }
-                1 => stream.memcpy_htod(&buffer[..], &mut theirs)?,
-                _ => stream.memcpy_dtoh(&theirs, &mut buffer[..])?,
+                1 => stream.memcpy_htod(buffer.for_driver(), &mut theirs)?,
+                _ => stream.memcpy_dtoh(&theirs, buffer.for_driver_mut())?,
             }
             stream.synchronize()?;
             Ok(buffer)
@@ -106,14 +106,14 @@ where
 /// `copy_async` and `enqueue_copy` from a `Pinned` box to a `Device` box, each waited for at once.
 fn between_boxes(gpu: &Gpu, name: &str, size: usize) -> Result<[Row; 2]> {
     let (queue, stream) = (&gpu.queue, &gpu.stream);
-    let mut ring = ring(size, || Ok(Pinned::<[u8]>::try_zeroed(size)?))?;
+    let mut ring = ring(size, || gpu.pinned(size))?;
     let (mut ours, mut theirs) = (
         Device::<[u8]>::unwritten(queue, size)?,
         stream.alloc_zeros(size)?,
     );
     let [tracked, bare, peer] = medians(Effort::NORMAL, |run| {
         ring.rotate_left(1);
-        let src = &ring[0];
+        let (src, peer_src) = (&ring[0], ring[0].for_driver());
         let ((), time) = timed(|| -> Result<()> {
             match run.entrant {
                 0 => Ok(queue
@@ -123,7 +123,7 @@ fn between_boxes(gpu: &Gpu, name: &str, size: usize) -> Result<[Row; 2]> {
                 // SAFETY: both ends are borrowed until the wait.
                 1 => Ok(unsafe { queue.enqueue_copy(src, &mut ours) }.and(queue.synchronize())?),
                 _ => Ok(stream
-                    .memcpy_htod(&src[..], &mut theirs)
+                    .memcpy_htod(peer_src, &mut theirs)
                     .and(stream.synchronize())?),
             }
         })?;
@@ -237,7 +237,7 @@ fn file(gpu: &Gpu, name: &str) -> Result<[Row; 1]> {
             let mut load = queue.load_file(&file);
             load.range(0, &mut loaded);
             load.run()?;
-            Ok(loaded.into_cuda_slice()?)
+            Ok(arrived(queue, loaded.into_cuda_slice())?)
         };
         timed_with_drop(load, |loaded| {
             if run.checked {

@@ -64,7 +64,8 @@ impl fmt::Display for Target {
         match *self {
             Self::Times(times) => write!(f, "{times}x"),
             Self::Within(factor) => write!(f, "+{:.0}%", (factor - 1.0) * 100.0),
-            Self::Plus(seconds) => write!(f, "+{:.0} µs", seconds * 1e6),
+            Self::Plus(seconds) => write!(f, "+{} µs", (seconds * 1e9).round() / 1e3),
+            Self::Under(seconds @ 1e-3..) => write!(f, "{:.0} ms", seconds * 1e3),
             Self::Under(seconds) => write!(f, "{:.0} µs", seconds * 1e6),
             Self::Level => f.write_str("+5%/1 µs"),
         }

@@ -35,18 +35,23 @@ impl Allocator {
     }
 }
 
-/// The texts of `--only`.
+/// What `--only` and `--small` leave to run.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Filter(Vec<String>);
+pub struct Filter {
+    texts: Vec<String>,
+    /// Whether the sweep stops after its small sizes.
+    pub small: bool,
+}
 
 impl Filter {
-    pub fn new(texts: &[String]) -> Self {
-        Self(texts.iter().map(|text| text.to_lowercase()).collect())
+    pub fn new(texts: &[String], small: bool) -> Self {
+        let texts = texts.iter().map(|text| text.to_lowercase()).collect();
+        Self { texts, small }
     }
 
     pub fn admits(&self, name: &str) -> bool {
         let name = name.to_lowercase();
-        self.0.is_empty() || self.0.iter().any(|text| name.contains(text))
+        self.texts.is_empty() || self.texts.iter().any(|text| name.contains(text))
     }
 }
 

@@ -145,7 +145,8 @@ pub fn medians<const N: usize>(
     Ok(std::array::from_fn(|entrant| timings[entrant].median))
 }
 
-fn cpu_time() -> Duration {
+/// The CPU time that all of this process's threads have used.
+pub fn cpu_time() -> Duration {
     let mut time = libc::timespec {
         tv_sec: 0,
         tv_nsec: 0,

@@ -28,7 +28,7 @@ impl<T: Serialize> Message<T> {
 
 pub struct Worker {
     pub allocator: Allocator,
-    filter: Filter,
+    pub filter: Filter,
     failed: Cell<bool>,
 }
 

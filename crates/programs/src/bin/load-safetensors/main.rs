@@ -82,6 +82,7 @@ fn load(queue: &Queue, file: &File, bar: &ProgressBar) -> Result<Weights> {
     }
     bar.set_length(header.data_len() as u64);
     load.run_with_progress(|done, _| bar.set_position(done))?;
+    queue.synchronize()?;
     let weights = tensors.into_iter().map(|(name, _, on_gpu)| (name, on_gpu));
     Ok(weights.collect())
 }
