@@ -27,27 +27,29 @@
 //!
 //! Everything but the heap's policy works under any global allocator. The manual is in `docs/`.
 
-// Leaves, for every layer.
+// The layers, each of which uses only those above it. Blank lines keep rustfmt from sorting them.
 mod base;
+mod error;
+
 mod config;
 mod counters;
-mod error;
-pub mod profile;
 
-// The layers, each of which uses only those above it. Blank lines keep rustfmt from sorting them.
 mod driver;
 
+pub mod profile;
 mod registry;
 
 mod backing;
 
 mod heap;
 
-mod order;
+mod gpu;
+
+mod copy;
 
 mod buffer;
 
-mod transfer;
+mod queue;
 
 mod offload;
 
@@ -56,23 +58,46 @@ pub use {allocator_api2, bytemuck, cudarc};
 pub use backing::kind_of;
 pub use base::{Fallback, Kind, Route};
 pub use buffer::{
-    Contents, Device, DeviceView, DeviceViewMut, HostBox, HostMemory, Managed, ManagedMemory,
-    Pinned, PinnedInPlace, PinnedMemory, Placement, View, ViewMut,
+    Device, DeviceView, DeviceViewMut, Managed, Pinned, PinnedInPlace, Placement, View, ViewMut,
 };
-pub use config::{Config, Origin, Policy, Setting, Settings, settings};
-pub use counters::{KindStats, Stats, TransferStats};
+pub use config::{Config, Policy, settings};
+pub use copy::Queue;
 pub use driver::Advice;
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use heap::{
-    Heap, ManagedAlloc, Outlook, PinnedAlloc, Pool, PoolStats, advise, configure, managed_scope,
-    pinned_scope, plain_scope, stats, trim, validate_heap,
+    Heap, ManagedAlloc, PinnedAlloc, Pool, advise, configure, managed_scope, pinned_scope,
+    plain_scope, stats, trim, validate_heap,
 };
-pub use offload::{InFlight, Input, Launch, Linked, Mapped, MappingInfo, Output, clause};
-pub use registry::{Block, lookup};
-pub use transfer::{
-    Destination, FileLoad, Owned, Path, Piece, Queue, Rect, Source, Tracked, Transfer,
-    TransferScope,
-};
+pub use offload::{InFlight, Launch, Mapped, clause};
+pub use profile::path::Path;
+pub use queue::{FileLoad, Piece, Rect, Transfer, TransferScope};
+pub use registry::lookup;
+
+/// The traits that signatures show. A program names them only to write generic code.
+pub mod traits {
+    pub use crate::buffer::Contents;
+    pub use crate::copy::{Destination, Owned, Source, Tracked};
+    pub use crate::offload::{Input, Linked, Output};
+    pub use crate::queue::HostPiece;
+}
+
+/// The type behind [`Pinned`] and [`Managed`], which has all their methods.
+pub mod host_box {
+    pub use crate::buffer::{HostBox, HostMemory, ManagedMemory, PinnedMemory};
+}
+
+/// What cuheap tells about itself.
+pub mod info {
+    pub use crate::config::{Origin, Setting, Settings};
+    pub use crate::counters::{KindStats, Stats, TransferStats};
+    pub use crate::heap::{Outlook, PoolStats};
+    pub use crate::offload::MappingInfo;
+    pub use crate::registry::Block;
+}
+
+// The reference of 0.1.0 shows these at the root.
+#[doc(hidden)]
+pub use {host_box::*, info::*, traits::*};
 
 /// Has the tests compile the examples in the manual.
 #[cfg(doctest)]

@@ -40,6 +40,9 @@ pub(crate) struct Stretch {
     pub addresses: Range<u64>,
     /// To be held until the GPU is done with the memory.
     pub lease: Option<Lease>,
+    /// Whether it counts as pageable only because it is being unpinned. The driver would still copy
+    /// it by DMA, after its call has returned.
+    pub is_being_unpinned: bool,
     /// What to add to an address for the driver's.
     offset: u64,
 }
@@ -66,6 +69,7 @@ impl Stretch {
             memory,
             addresses,
             lease,
+            is_being_unpinned: false,
             offset,
         }
     }
@@ -129,8 +133,12 @@ fn outside_segments(addr: usize, len: usize, ask: Ask) -> Stretch {
             let (range, on_device) = (found.range.clone(), found.on_device);
             return Stretch::new(Memory::Pinned, range, on_device, Some(Lease(Some(found))));
         }
-        // It is being unpinned, and the driver would still call it pinned.
-        Some(found) => return as_it_is(Memory::Pageable, addr..end.min(found.range.end)),
+        Some(found) => {
+            return Stretch {
+                is_being_unpinned: true,
+                ..as_it_is(Memory::Pageable, addr..end.min(found.range.end))
+            };
+        }
         None => {}
     }
     let probes = match (ask, end - addr) {

@@ -1,15 +1,15 @@
-//! `Device<T>`. Its constructors copy, so they are with the queue.
+//! `Device<T>`.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
+use std::{fmt, slice};
 
 use bytemuck::Pod;
 use cudarc::driver::CudaSlice;
 
-use super::region::KernelAddress;
-use super::{Contents, DeviceMemory, DeviceView, DeviceViewMut, HasRegion, Region};
-use crate::order::Access;
+use super::{Contents, DeviceView, DeviceViewMut};
+use crate::copy::{Queue, Source};
+use crate::gpu::{Access, ByteRange, DeviceMemory};
 use crate::{Kind, Result};
 
 /// A `T` or `[T]` in a GPU's memory.
@@ -17,22 +17,38 @@ use crate::{Kind, Result};
 /// It remembers the queued work that uses each part of it, so work on any queue waits for just
 /// what it conflicts with. Dropping it never blocks. The memory comes from a pool, which
 /// [`trim`](crate::trim) empties.
+///
+/// # Errors
+/// The constructors return [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room,
+/// and the errors of [`Queue`]. None waits for other boxes' work.
 pub struct Device<T: ?Sized> {
     memory: DeviceMemory,
     len: usize,
-    pub(super) kernel_address: KernelAddress,
     _contents: PhantomData<T>,
 }
 
 impl<T: ?Sized + Contents> Device<T> {
-    /// `memory` must have room for `len` elements.
-    pub(crate) fn from_memory(memory: DeviceMemory, len: usize) -> Self {
-        Self {
-            memory,
+    /// `len` elements that nothing has written. The queue's context must be current.
+    fn allocate(queue: &Queue, len: usize) -> Result<Self> {
+        Ok(Self {
+            memory: DeviceMemory::new::<T::Elem>(queue.home(), len)?,
             len,
-            kernel_address: KernelAddress::default(),
             _contents: PhantomData,
-        }
+        })
+    }
+
+    #[track_caller]
+    fn copy_of<S: ?Sized + Source<Elem = T::Elem>>(queue: &Queue, src: &S) -> Result<Self> {
+        let call = queue.call()?;
+        let src = src.byte_range(queue.inspector()?);
+        let this = Self::allocate(queue, src.len)?;
+        queue.copy_whole(&call, src, this.tracked().with(Access::Write))?;
+        Ok(this)
+    }
+
+    #[inline]
+    pub(super) fn tracked(&self) -> ByteRange<'_> {
+        self.memory.range::<T::Elem>(0, self.len)
     }
 
     /// Always [`Kind::Device`].
@@ -52,17 +68,67 @@ impl<T: ?Sized + Contents> Device<T> {
     }
 
     /// Waits for all the queued work that uses the box.
+    ///
+    /// # Errors
+    /// That of the work, if it failed.
     pub fn wait(&mut self) -> Result<()> {
-        self.region().uses.wait(self.memory.bytes(), Access::Write)
+        self.tracked().with(Access::Write).wait()
     }
 
-    /// Hands the memory to cudarc with no copy, once the queued work that uses it has ended.
+    /// Hands the memory to cudarc, with no copy and no wait. The slice's uses come after the work that
+    /// is queued on the box.
+    ///
+    /// # Errors
+    /// Those of [`Queue`], for the queue that made the box.
     pub fn into_cuda_slice(self) -> Result<CudaSlice<T::Elem>> {
         self.memory.into_slice(self.len)
     }
 }
 
+impl<T: Pod> Device<T> {
+    /// Copies `value` to the GPU of `queue`. It does not wait for the queue.
+    #[track_caller]
+    pub fn new(queue: &Queue, value: T) -> Result<Self> {
+        Self::copy_of(queue, slice::from_ref(&value))
+    }
+
+    /// Copies the value to the host.
+    ///
+    /// # Errors
+    /// Those of [`Queue::copy`].
+    #[track_caller]
+    pub fn get(&self, queue: &Queue) -> Result<T> {
+        let mut value = T::zeroed();
+        let dst = ByteRange::borrowed(slice::from_mut(&mut value) as *mut [T]);
+        queue.copy_whole(&queue.call()?, self.tracked(), dst.with(Access::Write))?;
+        Ok(value)
+    }
+}
+
 impl<T: Pod> Device<[T]> {
+    /// Copies `src` to the GPU of `queue`, and returns when [`Queue::upload`] would.
+    #[track_caller]
+    pub fn from_slice<S: ?Sized + Source<Elem = T>>(queue: &Queue, src: &S) -> Result<Self> {
+        Self::copy_of(queue, src)
+    }
+
+    /// `len` zeros on the GPU of `queue`. It does not wait.
+    pub fn zeroed(queue: &Queue, len: usize) -> Result<Self> {
+        let call = queue.call()?;
+        let zeros = Self::allocate(queue, len)?;
+        call.fill_with_zeros(zeros.tracked().with(Access::Write))?;
+        Ok(zeros)
+    }
+
+    /// `len` elements with whatever values the GPU's memory held. It does not wait.
+    ///
+    /// This is safe, because the host sees device memory only through copies, and any bytes are a
+    /// `T`.
+    pub fn unwritten(queue: &Queue, len: usize) -> Result<Self> {
+        let _call = queue.call()?;
+        Self::allocate(queue, len)
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -79,19 +145,13 @@ impl<T: Pod> Device<[T]> {
     /// If `range` does not lie within the box.
     #[track_caller]
     pub fn view(&self, range: impl RangeBounds<usize>) -> DeviceView<'_, T> {
-        DeviceView::new(self.region().part(range))
+        DeviceView::new(self.tracked().slice(range))
     }
 
     /// As [`view`](Self::view), for writing.
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> DeviceViewMut<'_, T> {
-        DeviceViewMut::new(self.region().part(range))
-    }
-}
-
-impl<T: ?Sized + Contents> HasRegion for Device<T> {
-    fn region(&self) -> Region<'_> {
-        self.memory.region::<T::Elem>(0, self.len)
+        DeviceViewMut::new(self.tracked().slice(range))
     }
 }
 

@@ -3,17 +3,18 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
-use std::ops::{Deref, DerefMut, Range, RangeBounds};
+use std::ops::{Deref, DerefMut, RangeBounds};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::region::KernelAddress;
-use super::{Contents, HasRegion, Region, View, ViewMut};
+use super::{Contents, View, ViewMut};
+use crate::backing::{self, Ask};
+use crate::gpu::watcher::{self, Retired};
+use crate::gpu::{Access, ByteRange, Tracker, Uses};
 use crate::heap::Allocation;
-use crate::order::{Access, Uses, watcher};
 use crate::{Error, ErrorKind, Kind, Result};
 
 /// A `T` or `[T]` in page-locked host memory, which the GPU copies at the link's full speed.
@@ -24,13 +25,18 @@ use crate::{Error, ErrorKind, Kind, Result};
 /// assert_eq!(samples.iter().sum::<f32>(), 1.5);
 /// ```
 ///
+/// Its pages have two addresses. References lie at one that the driver takes for pageable memory,
+/// so cudarc's copies of a bare slice wait as they do for a `Vec`. The driver has pinned the other,
+/// which [`as_ptr`](HostBox::as_ptr) gives. A queue reaches the pinned pages from either.
+///
 /// Where memory cannot be pinned, the `try_` constructors return the reason and the others use
 /// plain memory; [`kind`](HostBox::kind) tells which it is.
 pub type Pinned<T> = HostBox<T, PinnedMemory>;
 
 /// A `T` or `[T]` in CUDA managed memory, which the CPU and kernels reach at one address.
 ///
-/// The `try_` constructors return any error. The others use plain memory on a machine with no
+/// Its constructors are `unsafe`, because cudarc's copies of a bare slice of managed memory return
+/// before they have ended. The `try_` constructors return any error. The others use plain memory on a machine with no
 /// GPU, and panic on other errors; [`kind`](HostBox::kind) tells which it is.
 pub type Managed<T> = HostBox<T, ManagedMemory>;
 
@@ -41,8 +47,10 @@ pub trait HostMemory: sealed::Sealed + 'static {
 }
 
 /// Marks a [`HostBox`] as [`Pinned`].
+#[derive(Debug)]
 pub enum PinnedMemory {}
 /// Marks a [`HostBox`] as [`Managed`].
+#[derive(Debug)]
 pub enum ManagedMemory {}
 
 impl HostMemory for PinnedMemory {
@@ -63,15 +71,24 @@ mod sealed {
 /// It remembers the queued work that uses it. Dereferencing waits for the work that conflicts, and
 /// panics if that work failed; [`wait`](Self::wait) returns the error instead. Dropping a box of
 /// plain data never blocks, and its memory is reused only once the work has ended.
+///
+/// The host could change atomics or cells while a kernel reads them, so cudarc's launch builder takes
+/// a box of anything but plain data only as `&mut`:
+///
+/// ```compile_fail,E0277
+/// # use cuheap::cudarc::driver::{LaunchArgs, PushKernelArg};
+/// fn lend<'a>(launch: &mut LaunchArgs<'a>, flag: &'a cuheap::Pinned<std::sync::atomic::AtomicU32>) {
+///     launch.arg(flag);
+/// }
+/// ```
 pub struct HostBox<T: ?Sized, M: HostMemory> {
     /// Initialised, and inside `owner`.
     value: NonNull<T>,
     /// The size of `value`, which can thus be known without touching it.
     size: usize,
     owner: ManuallyDrop<Owner>,
-    /// Dropped by `retire`, which keeps its code out of the common drop.
+    /// Emptied by `retire`, which keeps its code out of the common drop.
     uses: ManuallyDrop<Uses>,
-    pub(super) kernel_address: KernelAddress,
     _marker: PhantomData<(M, T)>,
 }
 
@@ -80,9 +97,18 @@ enum Owner {
     Piece(Arc<Allocation>),
 }
 
+impl Owner {
+    fn allocation(&self) -> &Allocation {
+        match self {
+            Self::Whole(allocation) => allocation,
+            Self::Piece(allocation) => allocation,
+        }
+    }
+}
+
 // SAFETY: the box owns its `T` as `Box` does, and the rest of it is `Send` and `Sync`.
 unsafe impl<T: ?Sized + Send, M: HostMemory> Send for HostBox<T, M> {}
-// SAFETY: as above.
+// SAFETY: a shared box gives out only `&T`, and its other fields are `Sync`.
 unsafe impl<T: ?Sized + Sync, M: HostMemory> Sync for HostBox<T, M> {}
 impl<T: ?Sized + RefUnwindSafe, M: HostMemory> RefUnwindSafe for HostBox<T, M> {}
 impl<T: ?Sized + UnwindSafe, M: HostMemory> UnwindSafe for HostBox<T, M> {}
@@ -107,7 +133,6 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
             size,
             owner: ManuallyDrop::new(owner),
             uses: ManuallyDrop::new(uses),
-            kernel_address: KernelAddress::default(),
             _marker: PhantomData,
         }
     }
@@ -134,29 +159,35 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
 
     /// Where the value really lives: [`Kind::Plain`] after a fallback.
     pub fn kind(&self) -> Kind {
-        match &*self.owner {
-            Owner::Whole(allocation) => allocation.kind(),
-            Owner::Piece(allocation) => allocation.kind(),
-        }
+        self.owner.allocation().kind()
     }
 
     /// Waits for all the queued work that uses the box.
+    ///
+    /// # Errors
+    /// That of the work, if it failed.
     pub fn wait(&mut self) -> Result<()> {
-        self.uses.wait(self.bytes(), Access::Write)
+        self.tracked_bytes().with(Access::Write).wait()
     }
 
-    /// The value, or [`ErrorKind::Busy`] while queued work may be writing it.
+    /// The value, without waiting.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] while queued work may be writing it, or that of the work if it failed.
     pub fn try_read(&self) -> Result<&T> {
         self.require_free(Access::Read).map(|()| &**self)
     }
 
-    /// The value, or [`ErrorKind::Busy`] while queued work may be using it.
+    /// The value, without waiting.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] while queued work may be using it, or that of the work if it failed.
     pub fn try_write(&mut self) -> Result<&mut T> {
         self.require_free(Access::Write).map(|()| &mut **self)
     }
 
     fn require_free(&self, access: Access) -> Result<()> {
-        if self.uses.is_free(self.bytes(), access)? {
+        if self.uses.is_free(self.tracked_bytes().bytes(), access)? {
             return Ok(());
         }
         Err(Error::new(
@@ -165,27 +196,46 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
         ))
     }
 
-    fn bytes(&self) -> Range<u64> {
+    /// The box as bytes, whatever it holds.
+    #[inline]
+    pub(crate) fn tracked_bytes(&self) -> ByteRange<'_> {
         let address = self.value.cast::<u8>().as_ptr() as u64;
-        address..address + self.size as u64
+        ByteRange::new::<u8>(address, self.size, Tracker::HostBox(&self.uses))
     }
 
-    /// The box as bytes, whatever it holds.
-    pub(crate) fn byte_region(&self) -> Region<'_> {
-        Region {
-            address: self.bytes().start,
-            len: self.size,
-            element_size: 1,
-            uses: &self.uses,
-            home: None,
+    /// Waits until the host may have `access`, and panics rather than show what failed work left.
+    #[inline]
+    #[track_caller]
+    fn settle(&self, access: Access) {
+        if self.uses.may_conflict(access) {
+            settle(self.tracked_bytes().with(access));
         }
+    }
+
+    #[track_caller]
+    fn settled_driver_view(&self, access: Access) -> u64 {
+        driver_view(settle(self.tracked_bytes().with(access)))
+    }
+}
+
+impl<T: Pod, M: HostMemory> HostBox<T, M> {
+    /// As the method of this name for slices.
+    #[track_caller]
+    pub fn as_ptr(&self) -> *const T {
+        self.settled_driver_view(Access::Read) as *const T
+    }
+
+    /// As the method of this name for slices.
+    #[track_caller]
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.settled_driver_view(Access::Write) as *mut T
     }
 }
 
 impl<T, M: HostMemory> HostBox<T, M> {
     /// Moves the value out, once no queued work uses it.
     pub fn into_inner(self) -> T {
-        settle(&self.uses, self.bytes(), Access::Write);
+        self.settle(Access::Write);
         let (value, _, _owner, _) = self.dismantle();
         // SAFETY: the value is initialised, and `_owner` frees it without dropping it.
         unsafe { value.read() }
@@ -201,6 +251,21 @@ impl<T, M: HostMemory> HostBox<[T], M> {
     /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// The address for kernels, MPI and C libraries, which the CPU can use too. It waits as
+    /// dereferencing does, and the box does not know of work that is queued on the bare address.
+    ///
+    /// For pinned memory it differs from that of a reference into the box, which no kernel can use.
+    #[track_caller]
+    pub fn as_ptr(&self) -> *const T {
+        self.settled_driver_view(Access::Read) as *const T
+    }
+
+    /// As [`as_ptr`](Self::as_ptr), for writing.
+    #[track_caller]
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.settled_driver_view(Access::Write) as *mut T
     }
 
     /// Splits the box into the first `mid` elements and the rest. Each has a fence of its own, and
@@ -248,47 +313,62 @@ impl<T, M: HostMemory> HostBox<[T], M> {
 }
 
 impl<T: Pod, M: HostMemory> HostBox<[T], M> {
-    /// A part of the box that keeps its fence, as a bare slice would not.
+    /// A part of the box that remembers queued work as the box does.
     ///
     /// # Panics
     /// If `range` does not lie within the box.
     #[track_caller]
     pub fn view(&self, range: impl RangeBounds<usize>) -> View<'_, T> {
-        View::new(self.region().part(range))
+        View::new(self.tracked().slice(range))
     }
 
     /// As [`view`](Self::view), for writing.
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T> {
-        ViewMut::new(self.region().part(range))
+        ViewMut::new(self.tracked().slice(range))
     }
 }
 
-impl<T: ?Sized + Contents, M: HostMemory> HasRegion for HostBox<T, M> {
-    fn region(&self) -> Region<'_> {
-        Region {
+impl<T: ?Sized + Contents, M: HostMemory> HostBox<T, M> {
+    #[inline]
+    pub(super) fn tracked(&self) -> ByteRange<'_> {
+        ByteRange {
             len: T::count(self.value.as_ptr()),
-            element_size: size_of::<T::Elem>(),
-            ..self.byte_region()
+            ..self.tracked_bytes()
         }
     }
 }
 
-/// Waits until the host may touch `bytes`, and panics rather than show what failed work left.
+/// Waits for the work that conflicts with `range`. If only the wait failed and the work did not, the
+/// second try finds nothing to wait for.
+fn outlast(range: ByteRange) -> Result<()> {
+    range.wait().or_else(|_| range.wait())
+}
+
+/// Waits until the host may touch `range`, and panics rather than show what failed work left.
 #[inline]
 #[track_caller]
-pub(super) fn settle(uses: &Uses, bytes: Range<u64>, access: Access) {
+pub(super) fn settle(range: ByteRange) -> ByteRange {
     #[cold]
     #[track_caller]
-    fn settle_slow(uses: &Uses, bytes: Range<u64>, access: Access) {
-        // If only the wait failed and the work did not, the second try finds nothing to wait for.
-        let outcome = uses.wait(bytes.clone(), access);
-        if let Err(error) = outcome.or_else(|_| uses.wait(bytes, access)) {
+    fn wait(range: ByteRange) {
+        if let Err(error) = outlast(range) {
             panic!("the queued work that uses this box failed: {error}");
         }
     }
-    if uses.may_conflict(access) {
-        settle_slow(uses, bytes, access);
+    if range.may_be_in_use() {
+        wait(range);
+    }
+    range
+}
+
+/// The address by which the driver knows a part of a box.
+pub(super) fn driver_view(range: ByteRange) -> u64 {
+    match range.tracker {
+        // An empty part at the end of a box may lie outside its segment.
+        Tracker::HostBox(_) => backing::classify(range.address, range.size.max(1), Ask::Registry)
+            .driver_address(range.address),
+        _ => range.address,
     }
 }
 
@@ -297,7 +377,7 @@ impl<T: ?Sized, M: HostMemory> Deref for HostBox<T, M> {
 
     #[inline]
     fn deref(&self) -> &T {
-        settle(&self.uses, self.bytes(), Access::Read);
+        self.settle(Access::Read);
         // SAFETY: no queued work writes the value, and queueing some needs `&mut self`.
         unsafe { self.value.as_ref() }
     }
@@ -306,7 +386,7 @@ impl<T: ?Sized, M: HostMemory> Deref for HostBox<T, M> {
 impl<T: ?Sized, M: HostMemory> DerefMut for HostBox<T, M> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
-        settle(&self.uses, self.bytes(), Access::Write);
+        self.settle(Access::Write);
         // SAFETY: no queued work uses the value, and the box is borrowed exclusively.
         unsafe { self.value.as_mut() }
     }
@@ -316,18 +396,18 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
     /// Drops a box that a queue has seen, or that is a piece of another.
     #[inline(never)]
     fn retire(&mut self, owner: Owner) {
-        let mut uses = mem::take(&mut *self.uses);
-        let wait = || uses.wait(self.bytes(), Access::Write);
-        if !mem::needs_drop::<T>() {
-            let work = uses.take();
-            if !work.is_empty() {
-                watcher::release_after(work, owner);
+        let has_ended =
+            mem::needs_drop::<T>().then(|| outlast(self.tracked_bytes().with(Access::Write)));
+        let work = self.uses.take();
+        match has_ended {
+            None if work.is_empty() => {}
+            None => {
+                let kind = owner.allocation().kind();
+                watcher::release_after(work, Retired::host(owner, kind, self.size));
             }
-        } else if wait().or_else(|_| wait()).is_ok() {
             // SAFETY: nothing uses the value any more.
-            unsafe { ptr::drop_in_place(self.value.as_ptr()) };
-        } else {
-            mem::forget(owner);
+            Some(Ok(())) => unsafe { ptr::drop_in_place(self.value.as_ptr()) },
+            Some(Err(_)) => mem::forget(owner),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use bytemuck::Zeroable;
 
-use super::{HostBox, HostMemory};
+use super::{HostBox, HostMemory, Managed, Pinned};
 use crate::heap::{Allocation, Pool};
 use crate::{Error, ErrorKind, Kind, Result};
 
@@ -18,7 +18,8 @@ use crate::{Error, ErrorKind, Kind, Result};
 /// let for_direct_io = Pinned::<[u8]>::try_zeroed_in(1 << 20, Placement::aligned(4096))?;
 /// # Ok::<(), cuheap::Error>(())
 /// ```
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
 pub struct Placement<'a> {
     pool: Option<&'a Pool>,
     align: Option<usize>,
@@ -92,24 +93,8 @@ fn or_panic<T>(made: Result<T>) -> T {
 }
 
 impl<T, M: HostMemory> HostBox<T, M> {
-    /// Moves `value` into a new box.
-    ///
-    /// # Panics
-    /// If there is no memory for it, after the fallback that [`Pinned`](super::Pinned) and
-    /// [`Managed`](super::Managed) describe. So do the other constructors without `try_`.
-    #[track_caller]
-    pub fn new(value: T) -> Self {
-        or_panic(Self::try_new_in(value, Placement::LENIENT))
-    }
-
-    /// As [`new`](Self::new), with no fallback.
-    pub fn try_new(value: T) -> Result<Self> {
-        Self::try_new_in(value, Placement::default())
-    }
-
-    /// As [`try_new`](Self::try_new), in a [`Pool`] or at an alignment.
-    pub fn try_new_in<'a>(value: T, placement: impl Into<Placement<'a>>) -> Result<Self> {
-        let allocation = placement.into().allocate::<T>(M::KIND, 1, false)?;
+    fn place(value: T, placement: Placement) -> Result<Self> {
+        let allocation = placement.allocate::<T>(M::KIND, 1, false)?;
         let place = allocation.ptr().cast::<T>();
         // SAFETY: the allocation is new, and has the layout of a `T`.
         unsafe {
@@ -132,76 +117,139 @@ impl<T, M: HostMemory> HostBox<[T], M> {
         Ok(unsafe { HostBox::from_parts(value, len * size_of::<T>(), allocation) })
     }
 
-    /// `len` elements that are not initialised.
+    /// `len` elements that are not initialised, with the fallback of the constructors that panic.
     #[inline]
-    #[track_caller]
-    pub fn uninit(len: usize) -> HostBox<[MaybeUninit<T>], M> {
-        or_panic(Self::allocate(len, Placement::LENIENT, false))
-    }
-
-    /// As [`uninit`](Self::uninit), with no fallback.
-    #[inline]
-    pub fn try_uninit(len: usize) -> Result<HostBox<[MaybeUninit<T>], M>> {
-        Self::allocate(len, Placement::default(), false)
-    }
-
-    /// As [`try_uninit`](Self::try_uninit), in a [`Pool`] or at an alignment.
-    pub fn try_uninit_in<'a>(
-        len: usize,
-        placement: impl Into<Placement<'a>>,
-    ) -> Result<HostBox<[MaybeUninit<T>], M>> {
-        Self::allocate(len, placement.into(), false)
-    }
-
-    /// `len` elements, each made by `element` from its index.
-    #[track_caller]
-    pub fn from_fn(len: usize, element: impl FnMut(usize) -> T) -> Self {
-        Self::uninit(len).init_with(element)
-    }
-
-    /// As [`from_fn`](Self::from_fn), with no fallback.
-    pub fn try_from_fn(len: usize, element: impl FnMut(usize) -> T) -> Result<Self> {
-        Ok(Self::try_uninit(len)?.init_with(element))
-    }
-
-    /// As [`uninit`](Self::uninit), but an error takes the place of the panic.
     pub(crate) fn uninit_or_plain(len: usize) -> Result<HostBox<[MaybeUninit<T>], M>> {
         Self::allocate(len, Placement::LENIENT, false)
     }
-}
 
-impl<T: Zeroable, M: HostMemory> HostBox<[T], M> {
-    /// `len` zeros.
-    #[track_caller]
-    pub fn zeroed(len: usize) -> Self {
-        or_panic(Self::try_zeroed_in(len, Placement::LENIENT))
-    }
-
-    /// As [`zeroed`](Self::zeroed), with no fallback.
-    pub fn try_zeroed(len: usize) -> Result<Self> {
-        Self::try_zeroed_in(len, Placement::default())
-    }
-
-    /// As [`try_zeroed`](Self::try_zeroed), in a [`Pool`] or at an alignment.
-    pub fn try_zeroed_in<'a>(len: usize, placement: impl Into<Placement<'a>>) -> Result<Self> {
-        let zeros = Self::allocate(len, placement.into(), true)?;
+    #[inline]
+    fn zeros(len: usize, placement: Placement) -> Result<Self>
+    where
+        T: Zeroable,
+    {
         // SAFETY: zero bytes are a valid `T`.
-        Ok(unsafe { zeros.assume_init() })
+        Self::allocate(len, placement, true).map(|zeros| unsafe { zeros.assume_init() })
     }
 }
 
-impl<T: Clone, M: HostMemory> HostBox<[T], M> {
-    /// A copy of `elements`.
-    #[track_caller]
-    pub fn from_slice(elements: &[T]) -> Self {
-        Self::uninit(elements.len()).init_from(elements)
-    }
+/// The constructors, which differ between the two boxes only in whether they are `unsafe`.
+macro_rules! constructors {
+    ($box:ident, $(#[$safety:meta])? [$($unsafe:tt)?]) => {
+        impl<T> $box<T> {
+            /// Moves `value` into a new box.
+            ///
+            /// # Panics
+            /// If there is no memory for it, after the fallback that the type describes. So do the
+            /// other constructors without `try_`.
+            $(#[$safety])?
+            #[track_caller]
+            pub $($unsafe)? fn new(value: T) -> Self {
+                or_panic(Self::place(value, Placement::LENIENT))
+            }
 
-    /// As [`from_slice`](Self::from_slice), with no fallback.
-    pub fn try_from_slice(elements: &[T]) -> Result<Self> {
-        Ok(Self::try_uninit(elements.len())?.init_from(elements))
-    }
+            /// As [`new`](Self::new), with no fallback. It never waits for queued work.
+            ///
+            /// # Errors
+            /// Why that kind of memory cannot be had: no driver or GPU, a limit, or a refusal. So
+            /// do the other `try_` constructors.
+            $(#[$safety])?
+            pub $($unsafe)? fn try_new(value: T) -> Result<Self> {
+                Self::place(value, Placement::default())
+            }
+
+            /// As [`try_new`](Self::try_new), in a [`Pool`] or at an alignment.
+            $(#[$safety])?
+            pub $($unsafe)? fn try_new_in<'a>(value: T, placement: impl Into<Placement<'a>>) -> Result<Self> {
+                Self::place(value, placement.into())
+            }
+        }
+
+        impl<T> $box<[T]> {
+            /// `len` elements that are not initialised.
+            $(#[$safety])?
+            #[inline]
+            #[track_caller]
+            pub $($unsafe)? fn uninit(len: usize) -> $box<[MaybeUninit<T>]> {
+                or_panic(Self::uninit_or_plain(len))
+            }
+
+            /// As [`uninit`](Self::uninit), with no fallback.
+            $(#[$safety])?
+            #[inline]
+            pub $($unsafe)? fn try_uninit(len: usize) -> Result<$box<[MaybeUninit<T>]>> {
+                Self::allocate(len, Placement::default(), false)
+            }
+
+            /// As [`try_uninit`](Self::try_uninit), in a [`Pool`] or at an alignment.
+            $(#[$safety])?
+            pub $($unsafe)? fn try_uninit_in<'a>(
+                len: usize,
+                placement: impl Into<Placement<'a>>,
+            ) -> Result<$box<[MaybeUninit<T>]>> {
+                Self::allocate(len, placement.into(), false)
+            }
+
+            /// `len` elements, each made by `element` from its index.
+            $(#[$safety])?
+            #[track_caller]
+            pub $($unsafe)? fn from_fn(len: usize, element: impl FnMut(usize) -> T) -> Self {
+                or_panic(Self::uninit_or_plain(len)).init_with(element)
+            }
+
+            /// As [`from_fn`](Self::from_fn), with no fallback.
+            $(#[$safety])?
+            pub $($unsafe)? fn try_from_fn(len: usize, element: impl FnMut(usize) -> T) -> Result<Self> {
+                Ok(Self::allocate(len, Placement::default(), false)?.init_with(element))
+            }
+        }
+
+        impl<T: Zeroable> $box<[T]> {
+            /// `len` zeros.
+            $(#[$safety])?
+            #[track_caller]
+            pub $($unsafe)? fn zeroed(len: usize) -> Self {
+                or_panic(Self::zeros(len, Placement::LENIENT))
+            }
+
+            /// As [`zeroed`](Self::zeroed), with no fallback.
+            $(#[$safety])?
+            pub $($unsafe)? fn try_zeroed(len: usize) -> Result<Self> {
+                Self::zeros(len, Placement::default())
+            }
+
+            /// As [`try_zeroed`](Self::try_zeroed), in a [`Pool`] or at an alignment.
+            $(#[$safety])?
+            pub $($unsafe)? fn try_zeroed_in<'a>(len: usize, placement: impl Into<Placement<'a>>) -> Result<Self> {
+                Self::zeros(len, placement.into())
+            }
+        }
+
+        impl<T: Clone> $box<[T]> {
+            /// A copy of `elements`.
+            $(#[$safety])?
+            #[track_caller]
+            pub $($unsafe)? fn from_slice(elements: &[T]) -> Self {
+                or_panic(Self::uninit_or_plain(elements.len())).init_from(elements)
+            }
+
+            /// As [`from_slice`](Self::from_slice), with no fallback.
+            $(#[$safety])?
+            pub $($unsafe)? fn try_from_slice(elements: &[T]) -> Result<Self> {
+                Ok(Self::allocate(elements.len(), Placement::default(), false)?.init_from(elements))
+            }
+        }
+    };
 }
+
+constructors!(Pinned, []);
+constructors!(
+    Managed,
+    #[doc = "\n# Safety\nThe contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for \
+             the box and its clones: no code that is given a reference into one relies on an \
+             asynchronous copy blocking, as cudarc's copies of a bare slice do."]
+    [unsafe]
+);
 
 impl<T, M: HostMemory> HostBox<[MaybeUninit<T>], M> {
     /// The same box, as initialised.
@@ -247,29 +295,29 @@ impl<T, M: HostMemory> HostBox<[MaybeUninit<T>], M> {
 
 impl<T: Clone, M: HostMemory> Clone for HostBox<T, M> {
     fn clone(&self) -> Self {
-        Self::new(T::clone(self))
+        or_panic(Self::place(T::clone(self), Placement::LENIENT))
     }
 }
 
 impl<T: Clone, M: HostMemory> Clone for HostBox<[T], M> {
     fn clone(&self) -> Self {
-        Self::from_slice(self)
+        or_panic(Self::uninit_or_plain(self.len())).init_from(self)
     }
 }
 
-impl<T: Default, M: HostMemory> Default for HostBox<T, M> {
+impl<T: Default> Default for Pinned<T> {
     fn default() -> Self {
         Self::new(T::default())
     }
 }
 
-impl<T: Clone, M: HostMemory> From<&[T]> for HostBox<[T], M> {
+impl<T: Clone> From<&[T]> for Pinned<[T]> {
     fn from(elements: &[T]) -> Self {
         Self::from_slice(elements)
     }
 }
 
-impl<T, M: HostMemory> From<Vec<T>> for HostBox<[T], M> {
+impl<T> From<Vec<T>> for Pinned<[T]> {
     fn from(elements: Vec<T>) -> Self {
         let mut elements = elements.into_iter();
         Self::from_fn(elements.len(), |_| {
@@ -278,7 +326,7 @@ impl<T, M: HostMemory> From<Vec<T>> for HostBox<[T], M> {
     }
 }
 
-impl<T, M: HostMemory> FromIterator<T> for HostBox<[T], M> {
+impl<T> FromIterator<T> for Pinned<[T]> {
     fn from_iter<I: IntoIterator<Item = T>>(elements: I) -> Self {
         Vec::from_iter(elements).into()
     }

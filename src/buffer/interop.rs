@@ -1,7 +1,7 @@
 //! Boxes and views as arguments of cudarc's copies, its launch builder and cuBLAS.
 
-use std::slice;
 use std::sync::Arc;
+use std::{ptr, slice};
 
 use bytemuck::Pod;
 use cudarc::driver::{
@@ -9,69 +9,58 @@ use cudarc::driver::{
     SyncOnDrop,
 };
 
-use super::host::settle;
-use super::region::KernelAddress;
-use super::{
-    Contents, Device, DeviceView, DeviceViewMut, HasRegion, HostBox, HostMemory, Region, View,
-    ViewMut,
-};
-use crate::backing::{self, Ask};
-use crate::order::{Access, Gpu, Stream, Work};
+use super::host::{driver_view, settle};
+use super::{Contents, Device, DeviceView, DeviceViewMut, HostBox, HostMemory, View, ViewMut};
+use crate::gpu::{Access, Borrower, ByteRange, Gpu, Tracker};
+use crate::{Kind, lookup};
 
-/// The address by which a GPU reaches `region`.
-fn gpu_address(region: &Region) -> u64 {
-    if region.home.is_none() {
-        return backing::classify(region.address, 1, Ask::Registry).driver_address(region.address);
-    }
-    region.address
-}
-
-/// Readies `region` for a copy that cudarc is about to queue, and waits for that copy afterwards.
-fn lend_to_copy<'a>(region: &Region, access: Access, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-    settle(region.uses, region.bytes(), access);
-    SyncOnDrop::sync_stream(stream)
-}
-
-/// Readies `region` for work that other code is about to queue on `stream`.
-fn lend_to_stream<'a>(
-    region: Region,
-    access: Access,
-    stream: &'a CudaStream,
-) -> (u64, SyncOnDrop<'a>) {
-    let known = Stream::find(stream);
-    let ordered = Gpu::of(stream.context()).bind().and_then(|_bound| {
-        (region.uses).order_raw(stream.cu_stream(), known.as_deref(), region.bytes(), access)
+/// Readies `range` for work that other code is about to queue on `stream`.
+fn lend_to_stream<'a>(range: ByteRange<'a>, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+    // cudarc's traits cannot return an error, so the host waits instead, before and after.
+    let guard = range.lend_with_guard(stream).unwrap_or_else(|_| {
+        settle(range);
+        SyncOnDrop::sync_stream(stream)
     });
-    if ordered.is_err() {
-        settle(region.uses, region.bytes(), access);
+    (driver_view(range), guard)
+}
+
+/// Readies `range`, which is host memory, for a copy that cudarc is about to queue on `stream`.
+fn lend_to_copy<'a>(range: ByteRange<'a>, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
+    // The driver touches a box that fell back to plain memory during the call, not in stream order.
+    match lookup(range.address as *const u8).is_none_or(|block| block.kind() == Kind::Plain) {
+        true => (settle(range).address, SyncOnDrop::Sync(None)),
+        false => lend_to_stream(range, stream),
     }
-    // cudarc's guard can only record its own events or wait. A stream that a queue keeps alive
-    // can be asked later instead, and then nobody waits now.
-    let guard = match known {
-        Some(known) => {
-            (region.uses).add(region.bytes(), access, Work::OnStream(known));
-            SyncOnDrop::Sync(None)
-        }
-        None => SyncOnDrop::sync_stream(stream),
+}
+
+/// Adds `range` to a launch. On a capturing stream that launch fails, and any address will do.
+#[track_caller]
+fn lend_to_builder<'a>(range: ByteRange<'a>, builder: &mut LaunchArgs<'a>) {
+    let lend = |borrower| range.lend_as_argument(borrower, driver_view(range));
+    match Borrower::of_builder(builder).and_then(lend) {
+        Ok(Some(argument)) => builder.arg(argument),
+        Ok(None) => builder.arg(&0u64),
+        Err(error) => panic!("this box cannot be given to cudarc's launch builder: {error}"),
     };
-    (gpu_address(&region), guard)
 }
 
-/// Readies `region` for cudarc's launch builder, which does not show its stream.
-fn lend_to_builder<'a>(region: Region, access: Access, address: &'a KernelAddress) -> &'a u64 {
-    settle(region.uses, region.bytes(), access);
-    region.uses.add(region.bytes(), access, Work::Anywhere);
-    address.get_or_set(gpu_address(&region))
-}
-
-/// The stream that cudarc takes `region` to belong to. Host memory belongs to none, and any does.
-fn nominal_stream(region: Region<'_>) -> &Arc<CudaStream> {
-    match region.home {
-        Some(home) => home.cudarc(),
-        None => {
-            let block = crate::lookup(region.address as *const u8);
-            let ordinal = block.and_then(|block| block.ordinal()).unwrap_or(0);
-            Gpu::open(ordinal).unwrap_or_else(|error| panic!("{error}"))
+/// The stream that cudarc takes `range` to belong to.
+///
+/// If that is of another context than the stream which copies, `memcpy_dtod` asks for the address on
+/// behalf of the wrong stream, and the box would not learn of the copy. It has just made the copying
+/// stream's context current, so the answer is a stream of that context.
+fn nominal_stream(range: ByteRange<'_>) -> &Arc<CudaStream> {
+    match (range.tracker, Gpu::current()) {
+        (Tracker::DeviceBox(_, home), current)
+            if current.is_none_or(|gpu| ptr::eq(gpu, home.gpu())) =>
+        {
+            home.cudarc()
+        }
+        (_, Some(current)) => current.default_stream(),
+        (_, None) => {
+            let ordinal = lookup(range.address as *const u8).and_then(|block| block.ordinal());
+            let opened = Gpu::open(ordinal.unwrap_or(0));
+            Gpu::of(opened.unwrap_or_else(|error| panic!("{error}"))).default_stream()
         }
     }
 }
@@ -80,17 +69,17 @@ macro_rules! readable_by_gpu {
     ($([$($generics:tt)*] $type:ty, $elem:ty;)*) => {$(
         impl<$($generics)*> DeviceSlice<$elem> for $type {
             fn len(&self) -> usize {
-                self.region().len
+                self.tracked().len
             }
 
             fn stream(&self) -> &Arc<CudaStream> {
-                nominal_stream(self.region())
+                nominal_stream(self.tracked())
             }
         }
 
         impl<$($generics)*> DevicePtr<$elem> for $type {
             fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                lend_to_stream(self.region(), Access::Read, stream)
+                lend_to_stream(self.tracked(), stream)
             }
         }
     )*};
@@ -102,7 +91,7 @@ macro_rules! writable_by_gpu {
 
         impl<$($generics)*> DevicePtrMut<$elem> for $type {
             fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                lend_to_stream(self.region(), Access::Write, stream)
+                lend_to_stream(self.tracked().with(Access::Write), stream)
             }
         }
     )*};
@@ -120,46 +109,48 @@ writable_by_gpu! {
 }
 
 macro_rules! kernel_argument {
-    ($([$($generics:tt)*] $type:ty, $region:ident, $access:ident;)*) => {$(
-        // SAFETY: the builder gets a pointer to a `u64` that outlives it, and the box is marked so
-        // that its next conflicting use waits for the launch.
+    ($([$($generics:tt)*] $type:ty, $range:ident, $access:ident;)*) => {$(
+        // SAFETY: the builder gets a view that outlives it, whose event the box's later uses wait for.
         unsafe impl<'a, 'b: 'a, $($generics)*> PushKernelArg<$type> for LaunchArgs<'a> {
+            #[track_caller]
             fn arg(&mut self, arg: $type) -> &mut Self {
-                let arg = &*arg;
-                self.arg(lend_to_builder(arg.$region(), Access::$access, &arg.kernel_address))
+                lend_to_builder(arg.$range().with(Access::$access), self);
+                self
             }
         }
     )*};
 }
 
+// The host could change atomics or cells through a shared reference while the kernel reads them, so
+// only plain data can be lent shared.
 kernel_argument! {
-    [T: ?Sized, M: HostMemory] &'b HostBox<T, M>, byte_region, Read;
-    [T: ?Sized, M: HostMemory] &'b mut HostBox<T, M>, byte_region, Write;
-    [T: ?Sized + Contents] &'b Device<T>, region, Read;
-    [T: ?Sized + Contents] &'b mut Device<T>, region, Write;
-    [T: Pod] &'b View<'_, T>, region, Read;
-    [T: Pod] &'b ViewMut<'_, T>, region, Read;
-    [T: Pod] &'b mut ViewMut<'_, T>, region, Write;
-    [T: Pod] &'b DeviceView<'_, T>, region, Read;
-    [T: Pod] &'b DeviceViewMut<'_, T>, region, Read;
-    [T: Pod] &'b mut DeviceViewMut<'_, T>, region, Write;
+    [T: ?Sized + Contents, M: HostMemory] &'b HostBox<T, M>, tracked, Read;
+    [T: ?Sized, M: HostMemory] &'b mut HostBox<T, M>, tracked_bytes, Write;
+    [T: ?Sized + Contents] &'b Device<T>, tracked, Read;
+    [T: ?Sized + Contents] &'b mut Device<T>, tracked, Write;
+    [T: Pod] &'b View<'_, T>, tracked, Read;
+    [T: Pod] &'b ViewMut<'_, T>, tracked, Read;
+    [T: Pod] &'b mut ViewMut<'_, T>, tracked, Write;
+    [T: Pod] &'b DeviceView<'_, T>, tracked, Read;
+    [T: Pod] &'b DeviceViewMut<'_, T>, tracked, Read;
+    [T: Pod] &'b mut DeviceViewMut<'_, T>, tracked, Write;
 }
 
 macro_rules! host_slice {
     ($([$($generics:tt)*] $type:ty, $elem:ty, writable: $writable:literal;)*) => {$(
         impl<$($generics)*> HostSlice<$elem> for $type {
             fn len(&self) -> usize {
-                self.region().len
+                self.tracked().len
             }
 
             unsafe fn stream_synced_slice<'a>(
                 &'a self,
                 stream: &'a CudaStream,
             ) -> (&'a [$elem], SyncOnDrop<'a>) {
-                let region = self.region();
-                let guard = lend_to_copy(&region, Access::Read, stream);
-                // SAFETY: the region holds these elements, and no queued work writes them.
-                (unsafe { slice::from_raw_parts(region.address as _, region.len) }, guard)
+                let range = self.tracked();
+                let (address, guard) = lend_to_copy(range, stream);
+                // SAFETY: the elements are there, and the caller uses them only in the stream's order.
+                (unsafe { slice::from_raw_parts(address as _, range.len) }, guard)
             }
 
             unsafe fn stream_synced_mut_slice<'a>(
@@ -170,10 +161,11 @@ macro_rules! host_slice {
                 if !$writable {
                     panic!("a `View` cannot be written: use `view_mut`");
                 }
-                let region = self.region();
-                let guard = lend_to_copy(&region, Access::Write, stream);
-                // SAFETY: the region is borrowed exclusively, and no queued work uses it.
-                (unsafe { slice::from_raw_parts_mut(region.address as _, region.len) }, guard)
+                let range = self.tracked().with(Access::Write);
+                let (address, guard) = lend_to_copy(range, stream);
+                // SAFETY: the elements are borrowed exclusively, and the caller uses them only in the
+                // stream's order.
+                (unsafe { slice::from_raw_parts_mut(address as _, range.len) }, guard)
             }
         }
     )*};

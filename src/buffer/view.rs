@@ -6,33 +6,35 @@ use std::{fmt, slice};
 
 use bytemuck::Pod;
 
-use super::host::settle;
-use super::region::KernelAddress;
-use super::{HasRegion, Region};
-use crate::order::Access;
+use super::host::{driver_view, settle};
+use crate::Result;
+use crate::gpu::{Access, ByteRange};
 
 macro_rules! view {
     ($(#[$doc:meta])* $name:ident, $borrow:ty, $shared:ident) => {
         $(#[$doc])*
         pub struct $name<'a, T> {
-            region: Region<'a>,
-            pub(super) kernel_address: KernelAddress,
+            range: ByteRange<'a>,
             _borrow: PhantomData<$borrow>,
         }
 
         impl<'a, T: Pod> $name<'a, T> {
-            /// `region` must hold `T`s, and be borrowed as this type says.
-            pub(crate) fn new(region: Region<'a>) -> Self {
+            /// `range` must hold `T`s, and be borrowed as this type says.
+            pub(crate) fn new(range: ByteRange<'a>) -> Self {
                 Self {
-                    region,
-                    kernel_address: KernelAddress::default(),
+                    range,
                     _borrow: PhantomData,
                 }
             }
 
+            #[inline]
+            pub(super) fn tracked(&self) -> ByteRange<'_> {
+                self.range
+            }
+
             /// The number of elements. It does not wait for queued work.
             pub fn len(&self) -> usize {
-                self.region.len
+                self.range.len
             }
 
             /// Whether there are no elements.
@@ -46,19 +48,13 @@ macro_rules! view {
             /// If `range` does not lie within the view.
             #[track_caller]
             pub fn view(&self, range: impl RangeBounds<usize>) -> $shared<'_, T> {
-                $shared::new(self.region.part(range))
-            }
-        }
-
-        impl<T> HasRegion for $name<'_, T> {
-            fn region(&self) -> Region<'_> {
-                self.region
+                $shared::new(self.range.slice(range))
             }
         }
 
         impl<T> fmt::Debug for $name<'_, T> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                let Region { address, len, .. } = self.region;
+                let ByteRange { address, len, .. } = self.range;
                 write!(f, "{}({len} elements at {address:#x})", stringify!($name))
             }
         }
@@ -88,7 +84,19 @@ impl<T: Pod> ViewMut<'_, T> {
     /// As [`view`](Self::view), for writing.
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T> {
-        ViewMut::new(self.region.part(range))
+        ViewMut::new(self.range.slice(range))
+    }
+
+    /// As the box's own [`as_ptr`](super::HostBox::as_ptr), for this part.
+    #[track_caller]
+    pub fn as_ptr(&self) -> *const T {
+        driver_view(settle(self.range)) as *const T
+    }
+
+    /// As the box's own [`as_mut_ptr`](super::HostBox::as_mut_ptr), for this part.
+    #[track_caller]
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        driver_view(settle(self.range.with(Access::Write))) as *mut T
     }
 }
 
@@ -96,16 +104,44 @@ impl<T: Pod> DeviceViewMut<'_, T> {
     /// As [`view`](Self::view), for writing.
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> DeviceViewMut<'_, T> {
-        DeviceViewMut::new(self.region.part(range))
+        DeviceViewMut::new(self.range.slice(range))
+    }
+
+    /// The device address, once no queued work reads or writes there: for MPI and other code that
+    /// takes no stream. That code must have finished by the end of the view's borrow.
+    ///
+    /// # Errors
+    /// That of the work, if it failed.
+    pub fn fenced_mut_ptr(&mut self) -> Result<*mut T> {
+        let range = self.range.with(Access::Write);
+        range.wait().map(|()| range.address as _)
+    }
+}
+
+impl<T: Pod> View<'_, T> {
+    /// As the box's own [`as_ptr`](super::HostBox::as_ptr), for this part.
+    #[track_caller]
+    pub fn as_ptr(&self) -> *const T {
+        driver_view(settle(self.range)) as *const T
+    }
+}
+
+impl<T: Pod> DeviceView<'_, T> {
+    /// The device address, once no queued work writes there: for MPI and other code that takes no
+    /// stream. That code must have finished by the end of the view's borrow.
+    ///
+    /// # Errors
+    /// That of the work, if it failed.
+    pub fn fenced_ptr(&self) -> Result<*const T> {
+        self.range.wait().map(|()| self.range.address as _)
     }
 }
 
 /// # Safety
-/// `region` is host memory that holds `T`s, and nothing queues a write to it while it is borrowed.
-unsafe fn settled<T>(region: Region<'_>) -> &[T] {
-    settle(region.uses, region.bytes(), Access::Read);
-    // SAFETY: by the caller's promise, and no earlier write is still queued.
-    unsafe { slice::from_raw_parts(region.address as *const T, region.len) }
+/// `range` is host memory that holds `T`s, and nothing queues a write to it while it is borrowed.
+unsafe fn settled<T>(range: ByteRange<'_>) -> &[T] {
+    // SAFETY: the wait leaves no earlier write queued, and the caller rules out later ones.
+    unsafe { slice::from_raw_parts(settle(range).address as *const T, range.len) }
 }
 
 impl<T> Deref for View<'_, T> {
@@ -113,7 +149,7 @@ impl<T> Deref for View<'_, T> {
 
     fn deref(&self) -> &[T] {
         // SAFETY: the view borrows its box.
-        unsafe { settled(self.region) }
+        unsafe { settled(self.range) }
     }
 }
 
@@ -122,14 +158,14 @@ impl<T> Deref for ViewMut<'_, T> {
 
     fn deref(&self) -> &[T] {
         // SAFETY: the view borrows its box, and a write would need `&mut self`.
-        unsafe { settled(self.region) }
+        unsafe { settled(self.range) }
     }
 }
 
 impl<T> DerefMut for ViewMut<'_, T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        settle(self.region.uses, self.region.bytes(), Access::Write);
+        let range = settle(self.range.with(Access::Write));
         // SAFETY: the view borrows its box exclusively, and no queued work uses this part.
-        unsafe { slice::from_raw_parts_mut(self.region.address as *mut T, self.region.len) }
+        unsafe { slice::from_raw_parts_mut(range.address as *mut T, range.len) }
     }
 }

@@ -16,6 +16,7 @@
 //! Data that is already present is counted and not moved. Managed memory counts as present, and
 //! clauses do nothing to it.
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use super::construct::{IfAbsent, Request};
@@ -60,6 +61,12 @@ impl<S: Slice> Clause<S> {
     pub fn finalize(mut self) -> Self {
         self.request.finalizes = true;
         self
+    }
+}
+
+impl<S> fmt::Debug for Clause<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Clause").field(&self.request).finish()
     }
 }
 

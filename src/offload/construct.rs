@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::host_range::{Face, HostRange};
 use super::lend::Clauses;
 use super::mapping::{Claim, Mapping};
+use super::section::{HostRange, Section, is_shared};
 use super::table::{Counter, Found, Table};
 use super::{Site, fault, losses};
-use crate::order::Fence;
+use crate::copy::Timing;
+use crate::gpu::{Call, Fence};
 use crate::profile::Cause;
-use crate::transfer::{Call, Timing};
 use crate::{Queue, Result, heap};
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum IfAbsent {
     Map,
     Refuse,
@@ -24,7 +24,7 @@ pub(super) enum IfAbsent {
 }
 
 /// A clause with its types erased.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub(super) host: HostRange,
     pub(super) align: usize,
@@ -116,7 +116,7 @@ impl<'a> Construct<'a> {
     }
 
     pub(super) fn call(&self) -> Result<Call<'a>> {
-        Ok(Call::begin(self.queue)?.on_behalf_of(self.site, Cause::Mapping))
+        Ok(self.queue.call()?.on_behalf_of(self.site, Cause::Mapping))
     }
 
     /// The entering half. After an error, the counts are as they were.
@@ -148,7 +148,7 @@ impl<'a> Construct<'a> {
         let mut blank = SmallVec::<[HostRange; 4]>::new();
         for &index in &order {
             let (request, held) = (&requests[index], &mut holds.mappings[index]);
-            // SAFETY: by the caller's promise.
+            // SAFETY: the caller keeps each request's memory borrowed until `copy` has ended.
             if request.host.size > 0 && unsafe { self.hold_or_map(request, counter, held) }? {
                 blank.extend((!request.uploads).then_some(request.host));
             } else if let Some(mapping) = held
@@ -157,8 +157,8 @@ impl<'a> Construct<'a> {
                     || blank.iter().any(|blank| blank.contains(&request.host)))
             {
                 let call = self.call()?;
-                // SAFETY: by the caller's promise.
-                unsafe { self.fill(&call, request, mapping.claim(Face::whole(request.host))) }?;
+                // SAFETY: the claim is on this request's memory, which the caller keeps borrowed.
+                unsafe { self.fill(&call, request, mapping.claim(Section::whole(request.host))) }?;
             }
         }
         Ok(holds)
@@ -186,7 +186,7 @@ impl<'a> Construct<'a> {
         };
         drop(entries);
         losses::check(self.site, host)?;
-        if request.if_absent == IfAbsent::Skip || host.is_shared() {
+        if request.if_absent == IfAbsent::Skip || is_shared(host) {
             return Ok(false);
         }
         if request.if_absent == IfAbsent::Refuse {
@@ -195,10 +195,10 @@ impl<'a> Construct<'a> {
         }
 
         let call = self.call()?;
-        let new = Arc::new(Mapping::new(&call, *host)?);
+        let new = Arc::new(Mapping::new(self.queue, &call, *host)?);
         self.watch(&new, counter, host)?;
         // Claimed before other threads can find it, so that they wait for its contents.
-        let claim = new.claim(Face::whole(*host));
+        let claim = new.claim(Section::whole(*host));
         let mut entries = self.table.lock()?;
         if let Found::Present(winner) = entries.find(self.site, host)? {
             self.watch(&winner, counter, host)?;
@@ -208,7 +208,7 @@ impl<'a> Construct<'a> {
         entries.insert(new.clone());
         entries.hold(held.insert(new.clone()), counter);
         drop(entries);
-        // SAFETY: by the caller's promise.
+        // SAFETY: the claim is on the request's memory, which the caller keeps borrowed.
         unsafe { self.fill(&call, request, claim) }.map(|()| true)
     }
 
@@ -218,8 +218,8 @@ impl<'a> Construct<'a> {
     /// As for [`enter`](Self::enter).
     unsafe fn fill(&mut self, call: &Call, request: &Request, claim: Claim) -> Result<()> {
         if request.uploads {
-            // SAFETY: by the caller's promise.
-            self.copy = Some(unsafe { claim.upload(call, self.timing) }?);
+            // SAFETY: the fence goes in `copy`, until whose end the caller keeps the memory.
+            self.copy = unsafe { claim.upload(self.queue, call, self.timing) }?;
         } else if request.zeroes {
             claim.fill_with_zeros(call)?;
         }
@@ -229,7 +229,7 @@ impl<'a> Construct<'a> {
     /// A dynamic count outlives its borrow, so the allocator has to tell of the block's end.
     fn watch(&self, mapping: &Mapping, counter: Counter, host: &HostRange) -> Result<()> {
         if counter == Counter::Dynamic && mapping.watch.get().is_none() {
-            let watch = heap::watch(mapping.host.start as usize);
+            let watch = heap::watch(mapping.host.address as usize);
             let _ = (mapping.watch).set(watch.ok_or_else(|| fault::untracked(self.site, host))?);
         }
         Ok(())
@@ -261,7 +261,7 @@ impl<'a> Construct<'a> {
                 }
             }
         }
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller has the memory of the downloads to itself until `copy` has ended.
         unsafe { self.release(requests, &mappings, Counter::Dynamic) }
     }
 
@@ -270,7 +270,7 @@ impl<'a> Construct<'a> {
     /// # Safety
     /// The memory of the requests that download is borrowed exclusively until `copy` has ended.
     pub(super) unsafe fn leave(&mut self, requests: &[Request], holds: Holds) -> Result<()> {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller has the memory of the downloads to itself until `copy` has ended.
         unsafe { self.release(requests, &holds.mappings, holds.counter) }.map(|()| holds.keep())
     }
 
@@ -317,10 +317,17 @@ impl<'a> Construct<'a> {
             drop(entries);
             let (request, mapping) = waiting.remove(due);
             let copied = self.call().and_then(|call| {
-                // SAFETY: by the caller's promise.
-                unsafe { mapping.download(&call, &Face::whole(request.host), self.timing) }
+                // SAFETY: the fence goes in `copy`, until whose end the caller keeps the memory.
+                unsafe {
+                    mapping.download(
+                        self.queue,
+                        &call,
+                        &Section::whole(request.host),
+                        self.timing,
+                    )
+                }
             });
-            outcome = outcome.and(copied.map(|fence| self.copy = Some(fence)));
+            outcome = outcome.and(copied.map(|fence| self.copy = fence));
         }
     }
 }

@@ -2,22 +2,23 @@
 
 use std::ops::Range;
 
-use cudarc::driver::{DriverError, LaunchConfig};
+use cudarc::driver::LaunchConfig;
 
 use super::Site;
-use super::host_range::HostRange;
 use super::losses::Loss;
 use super::mapping::Mapping;
-use crate::{Error, ErrorKind, backing, config};
+use super::section::{is_managed, is_strict};
+use crate::gpu::ByteRange;
+use crate::{Error, ErrorKind, backing};
 
 const WAYS_IN: &str = "`Queue::region`, `Mapped` or `Queue::enter`";
 
-fn is_on_stack(host: &HostRange) -> bool {
-    backing::is_stack(host.start as usize)
+fn is_on_stack(host: &ByteRange) -> bool {
+    backing::is_stack(host.address as usize)
 }
 
 #[cold]
-pub(super) fn absent(site: Site, host: &HostRange, ordinal: usize, old: Option<&Mapping>) -> Error {
+pub(super) fn absent(site: Site, host: &ByteRange, ordinal: usize, old: Option<&Mapping>) -> Error {
     if let Some(old) = old {
         return stale(site, host, old);
     }
@@ -25,7 +26,7 @@ pub(super) fn absent(site: Site, host: &HostRange, ordinal: usize, old: Option<&
         "it is on the stack, which is never managed memory: map it with `Queue::region`, or move \
          it to a `Vec`"
             .to_owned()
-    } else if config::settings().fix(crate::config::Key::Strict).strict() && host.is_managed() {
+    } else if is_strict() && is_managed(host) {
         format!("it is managed memory, but CUHEAP_STRICT is set: map it with {WAYS_IN}")
     } else {
         format!("map it first with {WAYS_IN}")
@@ -35,7 +36,7 @@ pub(super) fn absent(site: Site, host: &HostRange, ordinal: usize, old: Option<&
 }
 
 #[cold]
-pub(super) fn not_managed(site: Site, host: &HostRange) -> Error {
+pub(super) fn not_managed(site: Site, host: &ByteRange) -> Error {
     let cure = match is_on_stack(host) {
         true => "it is on the stack: move it to a `Managed` box, or to a managed heap",
         false => "use a `Managed` box, or `Heap::driver_visible` with CUHEAP_POLICY=managed",
@@ -47,7 +48,7 @@ pub(super) fn not_managed(site: Site, host: &HostRange) -> Error {
 }
 
 #[cold]
-pub(super) fn partly_present(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
+pub(super) fn partly_present(site: Site, host: &ByteRange, mapping: &Mapping) -> Error {
     let message = format_args!(
         "{site}: {host} is only partly present: it overlaps {mapping}; a mapping never grows, so \
          map the whole range first, or name a part that lies inside it"
@@ -57,7 +58,7 @@ pub(super) fn partly_present(site: Site, host: &HostRange, mapping: &Mapping) ->
 
 #[cold]
 pub(super) fn never_written(site: Site, gap: Range<u64>, mapping: &Mapping) -> Error {
-    let gap = mapping.host.part(gap);
+    let gap = mapping.host.at(gap);
     let message = format_args!(
         "{site}: the mirror of {gap} is read, but nothing has written it since {mapping} was made \
          without an upload; map it with `copy` or `copy_in`, call `update_device`, or first fill \
@@ -66,7 +67,7 @@ pub(super) fn never_written(site: Site, gap: Range<u64>, mapping: &Mapping) -> E
     Error::new(ErrorKind::NeverWritten, message)
 }
 
-fn stale(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
+fn stale(site: Site, host: &ByteRange, mapping: &Mapping) -> Error {
     let message = format_args!(
         "{site}: {host} overlaps {mapping}, whose host block has since been freed or moved, so \
          its mirror is now discarded; call `exit` before the data is dropped or grown, or keep it \
@@ -76,7 +77,7 @@ fn stale(site: Site, host: &HostRange, mapping: &Mapping) -> Error {
 }
 
 #[cold]
-pub(super) fn moved(site: Site, host: &HostRange, loss: &Loss) -> Error {
+pub(super) fn moved(site: Site, host: &ByteRange, loss: &Loss) -> Error {
     let message = format_args!(
         "{site}: {host} has moved or shrunk since it was entered, and the mapping of {} from {} \
          held results that never reached the host; call `exit` before the data is resized, or keep \
@@ -87,7 +88,7 @@ pub(super) fn moved(site: Site, host: &HostRange, loss: &Loss) -> Error {
 }
 
 #[cold]
-pub(super) fn untracked(site: Site, host: &HostRange) -> Error {
+pub(super) fn untracked(site: Site, host: &ByteRange) -> Error {
     let place = if is_on_stack(host) {
         "on the stack"
     } else {
@@ -102,7 +103,7 @@ pub(super) fn untracked(site: Site, host: &HostRange) -> Error {
 }
 
 #[cold]
-pub(super) fn misaligned(site: Site, host: &HostRange, align: usize, mapping: &Mapping) -> Error {
+pub(super) fn misaligned(site: Site, host: &ByteRange, align: usize, mapping: &Mapping) -> Error {
     let message = format_args!(
         "{site}: {host} needs an alignment of {align}, which its place in the mirror of {mapping} \
          lacks; start the mapping at an address with that alignment"
@@ -120,12 +121,11 @@ pub(super) fn misplaced_modifier(site: Site) -> Error {
 }
 
 #[cold]
-pub(super) fn refused_launch(site: Site, config: LaunchConfig, error: DriverError) -> Error {
-    let (error, grid, block) = (Error::from(error), config.grid_dim, config.block_dim);
-    let message = format_args!(
+pub(super) fn refused_launch(site: Site, config: LaunchConfig, error: Error) -> Error {
+    let (grid, block) = (config.grid_dim, config.block_dim);
+    error.context(format_args!(
         "{site}: cannot launch {grid:?} blocks of {block:?} threads with {} bytes of shared \
-         memory: {error}",
+         memory",
         config.shared_mem_bytes
-    );
-    Error::new(error.kind(), message)
+    ))
 }

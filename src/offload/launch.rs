@@ -1,17 +1,20 @@
 //! Kernel launches.
 
+use std::ffi::c_void;
 use std::panic::Location;
+use std::{fmt, mem};
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaFunction, LaunchConfig, result};
 use smallvec::SmallVec;
 
 use super::argument::{Argument, Input, Linked, Mode, Output};
 use super::resolve::{Resolved, USUAL, lock_mirrors};
 use super::{Site, fault};
-use crate::profile::Cause;
-use crate::transfer::{Call, observe};
-use crate::{Queue, Result};
+use crate::error::Named;
+use crate::gpu::{Access, Call, Ending, Inspector, Note, Stream, Work};
+use crate::profile::{Activity, Cause};
+use crate::{Error, Queue, Result};
 
 impl Queue {
     /// Begins the argument list of a kernel. Add one argument for each parameter, in order.
@@ -38,7 +41,7 @@ impl Queue {
             values: SmallVec::new(),
             parameters: SmallVec::new(),
             pointers: SmallVec::new(),
-            has_misplaced_modifier: false,
+            error: None,
         }
     }
 }
@@ -77,8 +80,8 @@ pub struct Launch<'a> {
     /// Each with the index in `values` that `run` fills in. They borrow for `'a`, but if the type
     /// said so, its destructor would keep the data borrowed after the last `run`.
     pointers: SmallVec<[(usize, Argument<'static>); USUAL]>,
-    /// Whether `present` or `in_place` came where there was no pointer for it.
-    has_misplaced_modifier: bool,
+    /// The first fault in the list, for `run` to return.
+    error: Option<Error>,
 }
 
 impl<'a> Launch<'a> {
@@ -103,33 +106,34 @@ impl<'a> Launch<'a> {
     /// Adds a pointer to data that the kernel only reads.
     #[inline]
     pub fn read<S: ?Sized + Input>(&mut self, data: &'a S) -> &mut Self {
-        self.pointer(data.as_input())
+        self.pointer(|inspector| data.as_input(inspector))
     }
 
     /// Adds a pointer to data that the kernel overwrites, all of it, and does not read first.
     #[inline]
     pub fn write<D: ?Sized + Output>(&mut self, data: &'a mut D) -> &mut Self {
-        let mut argument = data.as_output();
-        argument.is_read = false;
-        self.pointer(argument)
+        self.pointer(|inspector| Argument {
+            is_read: false,
+            ..data.as_output(inspector)
+        })
     }
 
     /// Adds a pointer to data that the kernel reads and writes, or writes only in part.
     #[inline]
     pub fn read_write<D: ?Sized + Output>(&mut self, data: &'a mut D) -> &mut Self {
-        self.pointer(data.as_output())
+        self.pointer(|inspector| data.as_output(inspector))
     }
 
     /// Adds a pointer to managed memory that holds values of any type, such as a `Vec<Vec<f32>>`.
     /// The kernel may read them, and what they point to. Nothing is copied, so it is an error if
     /// `data` is not managed.
     pub fn read_linked<L: ?Sized + Linked>(&mut self, data: &'a L) -> &mut Self {
-        self.pointer(Argument::linked(data))
+        self.pointer(|_| Argument::new::<u8>(data.contents(), Mode::Linked))
     }
 
     /// As [`read_linked`](Self::read_linked), for a kernel that writes too.
     pub fn read_write_linked<L: ?Sized + Linked>(&mut self, data: &'a mut L) -> &mut Self {
-        self.pointer(Argument::linked_mut(data))
+        self.pointer(|_| Argument::new::<u8>(data.contents_mut(), Mode::Linked))
     }
 
     /// Makes it an error, and not an implicit copy, if the argument just added is absent.
@@ -150,15 +154,26 @@ impl<'a> Launch<'a> {
             Some((slot, argument)) if self.parameters.last() == Some(slot) => {
                 argument.mode = argument.mode.max(mode);
             }
-            _ => self.has_misplaced_modifier = true,
+            _ => {
+                _ = self
+                    .error
+                    .get_or_insert(fault::misplaced_modifier(self.site))
+            }
         }
         self
     }
 
     #[inline]
-    fn pointer(&mut self, argument: Argument<'a>) -> &mut Self {
-        self.pointers
-            .push((self.values.len(), argument.without_lifetime()));
+    fn pointer(&mut self, argument: impl FnOnce(&'static Inspector) -> Argument<'a>) -> &mut Self {
+        match self.queue.inspector().map(argument) {
+            Ok(argument) => {
+                // SAFETY: only `run` uses it, and a `Launch<'a>` can be used only during `'a`.
+                let argument =
+                    unsafe { mem::transmute::<Argument<'a>, Argument<'static>>(argument) };
+                self.pointers.push((self.values.len(), argument));
+            }
+            Err(error) => _ = self.error.get_or_insert(error),
+        }
         self.arg(0u64)
     }
 
@@ -168,106 +183,104 @@ impl<'a> Launch<'a> {
     ///
     /// An empty grid over empty data does nothing. With something to write, it is an error.
     ///
+    /// # Errors
+    /// The driver's, if it refuses the launch; `NotPresent`, `PartlyPresent`, `NeverWritten` or
+    /// `StaleMapping` for an argument; or `OutOfMemory` if the GPU has no room for a temporary.
+    ///
     /// # Safety
     /// The arguments match the kernel's parameters in number, order and size. The kernel stays
     /// within them, and uses each only as it was added. Whatever it reaches through a linked
     /// argument is managed memory, stays valid, and is not changed by the host while it runs.
     pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
-        if self.has_misplaced_modifier {
-            return Err(fault::misplaced_modifier(self.site));
+        if let Some(error) = &self.error {
+            return Err(error.clone());
         }
-        let call = Call::begin(self.queue)?.on_behalf_of(self.site, Cause::Implicit);
+        let queue = self.queue;
+        let call = queue.call()?.on_behalf_of(self.site, Cause::Implicit);
         let mut arguments = SmallVec::<[Resolved; USUAL]>::new();
-        let (mut table, mut is_all_on_gpu) = (None, true);
-        let (stream, values) = (self.queue.stream(), self.values.as_mut_slice());
-        for (slot, argument) in &self.pointers {
-            // SAFETY: `self` keeps the data borrowed, and the ends of an earlier run went with it.
-            let data = unsafe { argument.as_end(stream) };
-            let resolved = Resolved::new(&call, argument, data, &mut table)?;
-            is_all_on_gpu &= !resolved.is_unmapped();
-            values[*slot] = resolved.kernel_address();
-            arguments.push(resolved);
+        let mut table = None;
+        for (_, argument) in &self.pointers {
+            arguments.push(Resolved::new(queue, &call, argument, &mut table)?);
         }
         drop(table);
-        if is_nothing_to_do(config, &arguments) {
+        let arguments = arguments.as_mut_slice();
+        if is_nothing_to_do(config, arguments) {
             return Ok(());
         }
-        // SAFETY: by the caller's promise.
-        unsafe {
-            match is_all_on_gpu {
-                true => self.queue_kernel(&call, &arguments, config),
-                false => self.run_on_host_data(&call, &mut arguments, config),
-            }
+        let has_host_data = arguments.iter().any(Resolved::is_unmapped);
+        if has_host_data {
+            (arguments.iter_mut())
+                .try_for_each(|argument| argument.place_host_data(queue, &call))?;
+            (arguments.iter()).try_for_each(|argument| argument.bring(queue, &call))?;
         }
+        let values = self.values.as_mut_slice();
+        for (argument, (slot, _)) in arguments.iter().zip(&self.pointers) {
+            values[*slot] = argument.kernel_address();
+        }
+        // SAFETY: the caller vouches for the kernel, and `values` now holds the addresses.
+        unsafe { self.submit(&call, arguments, config) }?;
+        if has_host_data {
+            (arguments.iter()).try_for_each(|argument| argument.take_back(queue, &call))?;
+        }
+        Ok(())
     }
 
-    /// The rest of a launch that has arguments with no mirror.
-    ///
-    /// # Safety
-    /// As for [`run`](Self::run).
-    #[inline(never)]
-    unsafe fn run_on_host_data(
-        &mut self,
-        call: &Call,
-        arguments: &mut [Resolved],
-        config: LaunchConfig,
-    ) -> Result<()> {
-        for (resolved, (slot, argument)) in arguments.iter_mut().zip(&self.pointers) {
-            resolved.settle(call, argument)?;
-            self.values[*slot] = resolved.kernel_address();
-        }
-        arguments
-            .iter()
-            .try_for_each(|argument| argument.bring(call))?;
-        // SAFETY: by the caller's promise.
-        unsafe { self.queue_kernel(call, arguments, config) }?;
-        let taken = arguments
-            .iter()
-            .try_for_each(|argument| argument.take_back(call));
-        match arguments.iter().any(Resolved::needs_wait) {
-            true => taken.and(call.stream().synchronize()),
-            false => taken,
-        }
-    }
-
-    /// Orders the kernel, queues it and records it. After an error, it is not running.
-    ///
     /// # Safety
     /// As for [`run`](Self::run), and `values` holds the arguments' addresses.
-    unsafe fn queue_kernel(
+    #[inline]
+    unsafe fn submit(
         &self,
         call: &Call,
         arguments: &[Resolved],
         config: LaunchConfig,
     ) -> Result<()> {
+        // Mirrors are shared between threads, so their locks make a write exclusive.
         let mut locks = SmallVec::new();
         lock_mirrors(arguments, &mut locks);
-        let locks = locks.as_mut_slice();
+        let mut ranges = SmallVec::<[_; USUAL]>::new();
         for argument in arguments {
-            argument.order(call, locks)?;
+            argument.check_mirror(call, &mut locks)?;
+            ranges.push(argument.touched());
         }
-
-        let mut builder = self.queue.stream().launch_builder(self.function);
-        let values = self.values.as_slice();
-        for &start in &self.parameters {
-            // cudarc passes the address on, and the driver reads the parameter's size from there.
-            builder.arg(&values[start]);
-        }
-        let watch = observe::start(call);
-        // SAFETY: by the caller's promise. The memory is kept by the records below or by a wait.
-        unsafe { builder.launch(config) }
+        let launch = |stream: &Stream| {
+            // The driver reads each parameter's size from its address.
+            let values = self.values.as_ptr();
+            let mut parameters = SmallVec::<[*mut c_void; 2 * USUAL]>::new();
+            for &start in &self.parameters {
+                parameters.push(values.wrapping_add(start).cast_mut().cast());
+            }
+            let (function, shared) = (self.function.cu_function(), config.shared_mem_bytes);
+            let (grid, block) = (config.grid_dim, config.block_dim);
+            // SAFETY: the caller vouches for the kernel. Its memory is kept by the ranges' trackers,
+            // or by the wait below.
+            unsafe {
+                result::launch_kernel(function, grid, block, shared, stream.raw(), &mut parameters)
+            }
+            .named("cuLaunchKernel")
             .map_err(|error| fault::refused_launch(self.site, config, error))?;
-        observe::note_kernel(call, watch);
-        if arguments.is_empty() {
-            return Ok(());
+            let note = Some(Note::new(Activity::Launch, 0));
+            let ending = Ending::Tracked;
+            Ok(Work { ending, note })
+        };
+        call.submit(&ranges, launch)?;
+        (arguments.iter()).for_each(|argument| argument.note_launch(&mut locks));
+        // Not the submission's own wait, during which other threads could not use the mirrors.
+        drop(locks);
+        match arguments.iter().any(Resolved::needs_wait) {
+            true => call.stream().synchronize(),
+            false => Ok(()),
         }
+    }
+}
 
-        let recorded = call.stream().fence().and_then(|fence| {
-            arguments
-                .iter()
-                .try_for_each(|argument| argument.record(call, locks, &fence))
-        });
-        recorded.inspect_err(|_| drop(call.stream().synchronize()))
+impl fmt::Debug for Launch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Launch({} arguments, from {})",
+            self.parameters.len(),
+            self.site
+        )
     }
 }
 
@@ -276,8 +289,8 @@ impl<'a> Launch<'a> {
 #[inline]
 fn is_nothing_to_do(config: LaunchConfig, arguments: &[Resolved]) -> bool {
     let (x, y, z) = config.grid_dim;
-    let is_unchanged = |argument: &Resolved| argument.is_empty() || argument.is_read_only();
-    x.min(y).min(z) == 0
-        && arguments.iter().any(Resolved::is_empty)
-        && arguments.iter().all(is_unchanged)
+    let is_empty = |argument: &Resolved| argument.data().size == 0;
+    let is_unchanged =
+        |argument: &Resolved| is_empty(argument) || argument.data().access == Access::Read;
+    x.min(y).min(z) == 0 && arguments.iter().any(is_empty) && arguments.iter().all(is_unchanged)
 }

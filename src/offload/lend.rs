@@ -6,8 +6,8 @@ use bytemuck::Pod;
 
 use super::clause::Clause;
 use super::construct::{Request, Requests};
-use super::host_range::HostRange;
-use crate::buffer::Region;
+use super::section::HostRange;
+use crate::gpu::ByteRange;
 use crate::{DeviceView, DeviceViewMut, Source};
 
 /// A shared or exclusive borrow of host elements: a slice, array, `Vec`, box or
@@ -56,27 +56,10 @@ pub trait Slice: Sized {
     #[doc(hidden)]
     unsafe fn lend<'l>(range: HostRange) -> Self::Host<'l>;
 
+    /// # Safety
+    /// `mirror` is the mirror of such a slice, and is borrowed as that is.
     #[doc(hidden)]
-    fn view(bytes: MirrorBytes<'_>) -> Self::Mirror<'_>;
-}
-
-/// The mirror of a clause's data, borrowed as that data is.
-pub struct MirrorBytes<'l>(pub(super) Region<'l>);
-
-impl<'l> MirrorBytes<'l> {
-    fn of<T>(self) -> Region<'l> {
-        let (element_size, len) = (size_of::<T>(), count::<T>(self.0.len));
-        Region {
-            len,
-            element_size,
-            ..self.0
-        }
-    }
-}
-
-fn count<T>(bytes: usize) -> usize {
-    const { assert!(size_of::<T>() > 0, "elements of no size cannot be mapped") };
-    bytes / size_of::<T>()
+    unsafe fn view(mirror: ByteRange<'_>) -> Self::Mirror<'_>;
 }
 
 impl<T: Pod> Slice for &[T] {
@@ -87,16 +70,16 @@ impl<T: Pod> Slice for &[T] {
     const IS_WRITABLE: bool = false;
 
     fn into_range(self) -> HostRange {
-        HostRange::of(self)
+        ByteRange::borrowed(self)
     }
 
     unsafe fn lend<'l>(range: HostRange) -> &'l [T] {
-        // SAFETY: by the caller's promise.
-        unsafe { slice::from_raw_parts(range.start as *const T, count::<T>(range.size)) }
+        // SAFETY: the range is that of a slice of this type, whose borrow the caller passes on.
+        unsafe { slice::from_raw_parts(range.address as *const T, range.len) }
     }
 
-    fn view(bytes: MirrorBytes<'_>) -> DeviceView<'_, T> {
-        DeviceView::new(bytes.of::<T>())
+    unsafe fn view(mirror: ByteRange<'_>) -> DeviceView<'_, T> {
+        DeviceView::new(mirror)
     }
 }
 
@@ -108,16 +91,16 @@ impl<T: Pod> Slice for &mut [T] {
     const IS_WRITABLE: bool = true;
 
     fn into_range(self) -> HostRange {
-        HostRange::of(&raw mut *self)
+        ByteRange::borrowed(&raw mut *self)
     }
 
     unsafe fn lend<'l>(range: HostRange) -> &'l mut [T] {
-        // SAFETY: by the caller's promise.
-        unsafe { slice::from_raw_parts_mut(range.start as *mut T, count::<T>(range.size)) }
+        // SAFETY: the range is that of a slice of this type, whose borrow the caller passes on.
+        unsafe { slice::from_raw_parts_mut(range.address as *mut T, range.len) }
     }
 
-    fn view(bytes: MirrorBytes<'_>) -> DeviceViewMut<'_, T> {
-        DeviceViewMut::new(bytes.of::<T>())
+    unsafe fn view(mirror: ByteRange<'_>) -> DeviceViewMut<'_, T> {
+        DeviceViewMut::new(mirror)
     }
 }
 
@@ -136,8 +119,10 @@ pub trait Clauses {
     #[doc(hidden)]
     unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> Self::Host<'l>;
 
+    /// # Safety
+    /// `mirrors` are in the order of `list`, and each meets the terms of [`Slice::view`].
     #[doc(hidden)]
-    fn views<'l>(mirrors: &mut impl Iterator<Item = MirrorBytes<'l>>) -> Self::Mirrors<'l>;
+    unsafe fn views<'l>(mirrors: &mut impl Iterator<Item = ByteRange<'l>>) -> Self::Mirrors<'l>;
 }
 
 impl<S: Slice> Clauses for Clause<S> {
@@ -149,12 +134,13 @@ impl<S: Slice> Clauses for Clause<S> {
     }
 
     unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> S::Host<'l> {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the next request is this clause's.
         unsafe { S::lend(requests.next().expect("one for each clause").host) }
     }
 
-    fn views<'l>(mirrors: &mut impl Iterator<Item = MirrorBytes<'l>>) -> S::Mirror<'l> {
-        S::view(mirrors.next().expect("one for each clause"))
+    unsafe fn views<'l>(mirrors: &mut impl Iterator<Item = ByteRange<'l>>) -> S::Mirror<'l> {
+        // SAFETY: the next mirror is this clause's.
+        unsafe { S::view(mirrors.next().expect("one for each clause")) }
     }
 }
 
@@ -177,12 +163,13 @@ macro_rules! tuples {
             }
 
             unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> Self::Host<'l> {
-                // SAFETY: by the caller's promise, and the order is that of `list`.
+                // SAFETY: each part takes its own requests, in the order of `list`.
                 unsafe { ($($name::lend(requests),)*) }
             }
 
-            fn views<'l>(mirrors: &mut impl Iterator<Item = MirrorBytes<'l>>) -> Self::Mirrors<'l> {
-                ($($name::views(mirrors),)*)
+            unsafe fn views<'l>(mirrors: &mut impl Iterator<Item = ByteRange<'l>>) -> Self::Mirrors<'l> {
+                // SAFETY: each part takes its own mirrors, in the order of `list`.
+                unsafe { ($($name::views(mirrors),)*) }
             }
         }
     };

@@ -5,12 +5,13 @@
 
 use std::sync::Mutex;
 
-use super::host_range::HostRange;
 use super::mapping::Mapping;
+use super::section::HostRange;
 use super::{Site, fault, table};
 use crate::Result;
+use crate::base::lock;
+use crate::gpu::ByteRange;
 use crate::heap::{self, Ticket};
-use crate::order::lock;
 
 /// Most are of freed data, which never asks for them.
 const MOST_LOSSES: usize = 1024;
@@ -42,8 +43,8 @@ pub(super) fn note(stale: &Mapping) {
 
 /// Fails, once, if `host` is absent because it has moved away from its results. No table may be
 /// locked.
-pub(super) fn check(site: Site, host: &HostRange) -> Result<()> {
-    let Some(block) = heap::take_moved(host.start as usize) else {
+pub(super) fn check(site: Site, host: &ByteRange) -> Result<()> {
+    let Some(block) = heap::take_moved(host.address as usize) else {
         return Ok(());
     };
     table::sweep_all()?;

@@ -3,12 +3,10 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use cudarc::driver::CudaStream;
-
 use super::construct::{Construct, Holds, IfAbsent, Request};
-use super::host_range::HostRange;
 use super::table::Counter;
-use crate::transfer::{End, Timing};
+use crate::copy::Timing;
+use crate::gpu::{ByteRange, Inspector};
 use crate::{Destination, Failed, Owned, Queue, Source};
 
 /// A host buffer that has a mirror on a GPU for as long as this value lives. It works under any
@@ -26,6 +24,7 @@ use crate::{Destination, Failed, Owned, Queue, Source};
 /// let field: Vec<f64> = field.copy_out()?;
 /// # Ok::<(), cuheap::Error>(())
 /// ```
+#[must_use = "dropping it unmaps the buffer"]
 pub struct Mapped<B> {
     /// First, so that the mapping ends before the buffer is freed.
     _holds: Holds,
@@ -35,6 +34,9 @@ pub struct Mapped<B> {
 
 impl<B: Owned + Deref<Target = [B::Elem]>> Mapped<B> {
     /// Maps `buffer` on the GPU of `queue`, and uploads it unless it is present already.
+    ///
+    /// # Errors
+    /// Those of [`Queue::region`], with the buffer.
     #[track_caller]
     pub fn new(queue: &Queue, buffer: B) -> Result<Self, Failed<B>> {
         Self::map(queue, buffer, true)
@@ -42,6 +44,9 @@ impl<B: Owned + Deref<Target = [B::Elem]>> Mapped<B> {
 
     /// Maps `buffer` without an upload. Reading the mirror before something has written it is an
     /// error.
+    ///
+    /// # Errors
+    /// Those of [`Queue::region`], with the buffer.
     #[track_caller]
     pub fn create(queue: &Queue, buffer: B) -> Result<Self, Failed<B>> {
         Self::map(queue, buffer, false)
@@ -51,10 +56,10 @@ impl<B: Owned + Deref<Target = [B::Elem]>> Mapped<B> {
     fn map(queue: &Queue, buffer: B, uploads: bool) -> Result<Self, Failed<B>> {
         let request = Request {
             uploads,
-            ..Request::new(HostRange::of(&*buffer), IfAbsent::Map)
+            ..Request::new(ByteRange::borrowed(&*buffer), IfAbsent::Map)
         };
         let mut construct = Construct::new(queue, Timing::Blocking);
-        // SAFETY: `buffer` is alive, and the copy ends in this call.
+        // SAFETY: `buffer` is alive, and a blocking copy outlasts no borrow.
         match unsafe { construct.enter(&[request], Counter::Structured) } {
             Ok(_holds) => Ok(Self {
                 _holds,
@@ -65,7 +70,10 @@ impl<B: Owned + Deref<Target = [B::Elem]>> Mapped<B> {
         }
     }
 
-    /// Downloads the mirror, unmaps the buffer and gives it back. On an error it stays mapped.
+    /// Downloads the mirror, unmaps the buffer and gives it back.
+    ///
+    /// # Errors
+    /// Those of [`Queue::update_host`], with the buffer still mapped.
     #[track_caller]
     pub fn copy_out(mut self) -> Result<B, Failed<Self>>
     where
@@ -116,18 +124,14 @@ impl<T, B: DerefMut<Target = [T]>> AsMut<[T]> for Mapped<B> {
 impl<B: Source> Source for Mapped<B> {
     type Elem = B::Elem;
 
-    fn element_count(&self) -> usize {
-        self.buffer.element_count()
-    }
-
-    fn as_end<'a>(&'a self, stream: &'a CudaStream) -> End<'a> {
-        self.buffer.as_end(stream)
+    fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
+        self.buffer.byte_range(inspector)
     }
 }
 
 impl<B: Destination> Destination for Mapped<B> {
-    fn as_end_mut<'a>(&'a mut self, stream: &'a CudaStream) -> End<'a> {
-        self.buffer.as_end_mut(stream)
+    fn byte_range_mut(&mut self, inspector: &'static Inspector) -> ByteRange<'_> {
+        self.buffer.byte_range_mut(inspector)
     }
 }
 

@@ -8,7 +8,6 @@ mod argument;
 pub mod clause;
 mod construct;
 mod fault;
-mod host_range;
 mod launch;
 mod lend;
 mod losses;
@@ -18,6 +17,7 @@ mod range_set;
 mod region;
 mod resolve;
 mod scoped;
+mod section;
 mod table;
 mod update;
 

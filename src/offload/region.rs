@@ -1,16 +1,13 @@
 //! Regions, and unscoped `enter` and `exit`.
 
-use bytemuck::Pod;
-
 use super::construct::{Construct, IfAbsent, Request};
 use super::fault;
-use super::host_range::Face;
-use super::lend::{Clauses, MirrorBytes};
+use super::lend::Clauses;
+use super::section::{Section, is_shared};
 use super::table::Counter;
-use crate::buffer::{HasRegion, Region};
-use crate::order::{Access, Uses};
-use crate::transfer::Timing;
-use crate::{DeviceView, DeviceViewMut, Error, Queue, Result};
+use crate::copy::Timing;
+use crate::gpu::{Access, ByteRange, Tracker, Uses};
+use crate::{Error, Queue, Result};
 
 impl Queue {
     /// Keeps data on the GPU while `body` runs, and lends it the clauses' slices.
@@ -36,20 +33,38 @@ impl Queue {
     /// let escaped = queue.region(cuheap::clause::copy(&mut y), |y| Ok(y))?;
     /// # Ok::<(), cuheap::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// That of `body`; `NotPresent`, `PartlyPresent`, `NeverWritten` or `StaleMapping` for a clause
+    /// that cannot be met; or `OutOfMemory` if the GPU has no room for a mirror.
     #[track_caller]
     pub fn region<C: Clauses, R>(
         &self,
         clauses: C,
         body: impl for<'l> FnOnce(C::Host<'l>) -> Result<R>,
     ) -> Result<R> {
+        self.region_with(clauses, body)
+    }
+
+    /// As [`region`](Self::region), for a `body` with an error type of its own.
+    ///
+    /// # Errors
+    /// Those of `region`.
+    #[track_caller]
+    pub fn region_with<C: Clauses, R, E: From<Error>>(
+        &self,
+        clauses: C,
+        body: impl for<'l> FnOnce(C::Host<'l>) -> Result<R, E>,
+    ) -> Result<R, E> {
         let requests = Request::all(clauses);
         let mut construct = Construct::new(self, Timing::Blocking);
         // SAFETY: the clauses' borrows last for this call. `body` has them between the two halves,
-        // whose copies end before they return.
+        // whose blocking copies outlast no borrow.
         unsafe {
             let holds = construct.enter(&requests, Counter::Structured)?;
             let value = body(C::lend(&mut requests.iter()))?;
-            construct.leave(&requests, holds).map(|()| value)
+            construct.leave(&requests, holds)?;
+            Ok(value)
         }
     }
 
@@ -71,6 +86,9 @@ impl Queue {
     /// })?;
     /// # Ok::<(), cuheap::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// Those of [`region`](Self::region).
     #[track_caller]
     pub fn mirrors<C: Clauses, R, E: From<Error>>(
         &self,
@@ -79,26 +97,22 @@ impl Queue {
     ) -> Result<R, E> {
         let requests = Request::all(clauses);
         let mut construct = Construct::new(self, Timing::Blocking);
-        // SAFETY: the clauses' borrows last for this call, and the copies end before it returns.
+        // SAFETY: the clauses' borrows last for this call, and blocking copies outlast no borrow.
         let holds = unsafe { construct.enter(&requests, Counter::Structured) }?;
         let (site, shared) = (construct.site, SharedUses::default());
         let held = || requests.iter().zip(&holds.mappings);
 
-        let regions = held().map(|(request, mapping)| {
+        let mirrors = held().map(|(request, mapping)| {
             let host = &request.host;
             let Some(mapping) = mapping else {
-                if host.size > 0 && !host.is_shared() {
+                if host.size > 0 && !is_shared(host) {
                     return Err(fault::absent(site, host, self.ordinal(), None));
                 }
-                let (address, len, uses) = (host.start, host.size, &shared.0);
-                let home = (len == 0).then(|| self.line());
-                return Ok(Region {
-                    address,
-                    len,
-                    element_size: 1,
-                    uses,
-                    home,
-                });
+                let tracker = match host.size {
+                    0 => Tracker::DeviceBox(&shared.0, self.home()),
+                    _ => Tracker::HostBox(&shared.0),
+                };
+                return Ok(ByteRange { tracker, ..*host });
             };
             mapping.require_aligned(site, host, request.align)?;
             let written = mapping.require_written(&mapping.lock(host), site, host);
@@ -108,14 +122,21 @@ impl Queue {
                 // Nothing shows how much of a view its user writes, and the rest must not be garbage.
                 Err(_) if is_output => {
                     let call = construct.call()?;
-                    mapping.claim(Face::whole(*host)).clear_unwritten(&call)?;
+                    mapping
+                        .claim(Section::whole(*host))
+                        .clear_unwritten(&call)?;
                 }
                 written => written?,
             }
-            Ok(mapping.region(host))
+            Ok(mapping.mirror_of(host))
         });
-        let regions = regions.collect::<Result<Vec<_>>>()?;
-        let value = body(C::views(&mut regions.into_iter().map(MirrorBytes)))?;
+        let mirrors = mirrors.collect::<Result<Vec<_>>>()?;
+        let mappings = holds.mappings.iter().flatten();
+        let all_uses = mappings.map(|mapping| mapping.uses()).chain([&shared.0]);
+        let loans_open: Vec<_> = all_uses.map(Uses::keep_loans_open).collect();
+        // SAFETY: each is the mirror of its clause's slice, whose borrow lasts for this call.
+        let value = body(unsafe { C::views(&mut mirrors.into_iter()) })?;
+        drop(loans_open);
 
         shared.wait()?;
         for (Request { host, .. }, mapping) in held().filter(|(request, _)| request.is_writable) {
@@ -123,7 +144,7 @@ impl Queue {
                 mapping.note_result(&mut mapping.lock(host), host);
             }
         }
-        // SAFETY: as above.
+        // SAFETY: `body` has given the views back, and blocking copies outlast no borrow.
         unsafe { construct.leave(&requests, holds) }?;
         Ok(value)
     }
@@ -144,21 +165,24 @@ impl Queue {
     /// # Ok::<(), cuheap::Error>(())
     /// ```
     ///
-    /// The data must be in a box or heap of cuheap's, which notices if it is freed or moved. Other
-    /// memory gives [`ErrorKind::Untracked`](crate::ErrorKind::Untracked).
+    /// # Errors
+    /// [`Untracked`](crate::ErrorKind::Untracked) unless the data is in a box or heap of cuheap's,
+    /// which notices if it is freed or moved; and those of [`region`](Self::region).
     #[track_caller]
     pub fn enter(&self, clauses: impl Clauses) -> Result<()> {
         let mut construct = Construct::new(self, Timing::Blocking);
-        // SAFETY: the clauses' borrows last for this call, and the copies end before it returns.
+        // SAFETY: the clauses' borrows last for this call, and blocking copies outlast no borrow.
         unsafe { construct.enter(&Request::all(clauses), Counter::Dynamic) }
             .map(|holds| holds.keep())
     }
 
-    /// Undoes one [`enter`](Self::enter). It does nothing to data that no `enter` holds. If a
-    /// download fails, the data stays mapped.
+    /// Undoes one [`enter`](Self::enter). It does nothing to data that no `enter` holds.
+    ///
+    /// # Errors
+    /// Those of [`region`](Self::region). If a download fails, the data stays mapped.
     #[track_caller]
     pub fn exit(&self, clauses: impl Clauses) -> Result<()> {
-        // SAFETY: the clauses' borrows last for this call, and the copies end before it returns.
+        // SAFETY: the clauses' borrows last for this call, and blocking copies outlast no borrow.
         unsafe { Construct::new(self, Timing::Blocking).exit(&Request::all(clauses)) }
     }
 }
@@ -176,28 +200,5 @@ impl SharedUses {
 impl Drop for SharedUses {
     fn drop(&mut self) {
         let _ = self.wait();
-    }
-}
-
-fn fenced_address(region: Region, access: Access) -> Result<u64> {
-    region
-        .uses
-        .wait(region.bytes(), access)
-        .map(|()| region.address)
-}
-
-impl<T: Pod> DeviceView<'_, T> {
-    /// The device address, once no queued work writes there: for MPI and other code that takes no
-    /// stream. That code must have finished by the end of the view's borrow.
-    pub fn fenced_ptr(&self) -> Result<*const T> {
-        fenced_address(self.region(), Access::Read).map(|address| address as _)
-    }
-}
-
-impl<T: Pod> DeviceViewMut<'_, T> {
-    /// The device address, once no queued work reads or writes there: for MPI and other code that
-    /// takes no stream. That code must have finished by the end of the view's borrow.
-    pub fn fenced_mut_ptr(&mut self) -> Result<*mut T> {
-        fenced_address(self.region(), Access::Write).map(|address| address as _)
     }
 }

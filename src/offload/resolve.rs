@@ -6,15 +6,14 @@ use std::sync::{Arc, MutexGuard};
 use smallvec::SmallVec;
 
 use super::argument::{Argument, Mode};
-use super::host_range::HostRange;
-use super::mapping::{self, Mapping, State, overlap};
+use super::mapping::{Mapping, State, overlap};
+use super::section::{is_managed, is_strict};
 use super::table::{Entries, Found, Table};
 use super::{fault, losses};
+use crate::Result;
 use crate::backing::{self, Ask, Lease, Memory};
-use crate::buffer::DeviceMemory;
-use crate::order::{Access, Fence};
-use crate::transfer::{Call, End, Keeper, Shape, Timing, observe, require_own};
-use crate::{Result, config, driver};
+use crate::copy::{Queue, Shape, Timing, require_own};
+use crate::gpu::{Access, ByteRange, Call, DeviceMemory};
 
 /// With no more pointer arguments than this, a launch keeps its lists on the stack.
 pub(super) const USUAL: usize = 8;
@@ -23,10 +22,7 @@ const SMALLEST_PREFETCH: usize = 4096;
 
 /// One pointer argument of a running launch.
 pub(super) struct Resolved<'a> {
-    /// The data as it was passed.
-    data: End<'a>,
-    host: HostRange,
-    is_read: bool,
+    argument: &'a Argument<'a>,
     place: Place,
 }
 
@@ -46,46 +42,46 @@ enum Place {
     Temporary(Box<DeviceMemory>),
 }
 
+impl Place {
+    /// How a kernel reaches `host`, if one registration holds all of it.
+    fn pinned(host: &ByteRange) -> Option<Self> {
+        let stretch = backing::classify(host.address, host.size, Ask::Driver);
+        let is_reached =
+            stretch.memory != Memory::Pageable && host.bytes().end <= stretch.addresses.end;
+        let (address, lease) = (stretch.driver_address(host.address), stretch.lease);
+        is_reached.then_some(Self::Pinned { address, lease })
+    }
+}
+
 impl<'a> Resolved<'a> {
     /// `table` is locked at the first need, and left so for the launch's other arguments.
     #[inline(always)]
     pub(super) fn new(
+        queue: &Queue,
         call: &Call,
-        argument: &Argument,
-        data: End<'a>,
+        argument: &'a Argument<'a>,
         table: &mut Option<MutexGuard<'static, Entries>>,
     ) -> Result<Self> {
-        let (gpu, site) = (call.stream().gpu(), call.site());
-        let host = HostRange {
-            start: data.address,
-            size: data.size,
-            element_size: argument.element.size(),
-        };
+        let (gpu, site, data) = (call.stream().gpu(), call.site(), &argument.data);
         let place = match data.gpu(gpu) {
             _ if data.size == 0 => Place::Nowhere,
-            Some(holder) if ptr::eq(holder, gpu) => Place::Device,
             Some(holder) => require_own(gpu, holder).map(|()| Place::Device)?,
             None if argument.mode == Mode::Linked => Place::Unmapped(None),
             None => {
                 let entries = match table {
                     Some(entries) => entries,
-                    None => table.insert(Table::of(call.queue()).lock()?),
+                    None => table.insert(Table::of(queue).lock()?),
                 };
-                match entries.find(site, &host)? {
+                match entries.find(site, data)? {
                     Found::Present(mapping) => {
-                        mapping.require_aligned(site, &host, argument.element.align())?;
+                        mapping.require_aligned(site, data, argument.align)?;
                         Place::Mirror(mapping)
                     }
                     Found::Absent(stale) => Place::Unmapped(stale),
                 }
             }
         };
-        Ok(Self {
-            data,
-            host,
-            is_read: argument.is_read,
-            place,
-        })
+        Ok(Self { argument, place })
     }
 
     #[inline]
@@ -93,154 +89,122 @@ impl<'a> Resolved<'a> {
         matches!(self.place, Place::Unmapped(_))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.host.size == 0
-    }
-
-    pub(super) fn is_read_only(&self) -> bool {
-        self.data.access == Access::Read
+    /// The data as it was passed.
+    #[inline]
+    pub(super) fn data(&self) -> &ByteRange<'a> {
+        &self.argument.data
     }
 
     /// Decides for host data that has no mirror.
-    pub(super) fn settle(&mut self, call: &Call, argument: &Argument) -> Result<()> {
-        if let Place::Unmapped(stale) = &self.place {
-            self.place = self.place_without_mirror(call, argument.mode, stale.as_deref())?;
-        }
-        Ok(())
-    }
-
-    fn place_without_mirror(
-        &self,
-        call: &Call,
-        mode: Mode,
-        stale: Option<&Mapping>,
-    ) -> Result<Place> {
-        let (site, host) = (call.site(), &self.host);
+    pub(super) fn place_host_data(&mut self, queue: &Queue, call: &Call) -> Result<()> {
+        let Place::Unmapped(stale) = &self.place else {
+            return Ok(());
+        };
+        let (site, host, mode) = (call.site(), self.data(), self.argument.mode);
         losses::check(site, host)?;
-        let by_pointer =
-            mode == Mode::Linked || !config::settings().fix(crate::config::Key::Strict).strict();
-        if by_pointer && host.is_managed() {
-            return Ok(Place::Managed);
-        }
-        match mode {
-            Mode::Linked => Err(fault::not_managed(site, host)),
-            Mode::RequirePresent => Err(fault::absent(site, host, call.queue().ordinal(), stale)),
-            Mode::InPlace if let Some(pinned) = pinned_place(host) => Ok(pinned),
-            _ => Ok(Place::Temporary(Box::new(DeviceMemory::new::<u8>(
-                call.stream(),
-                host.size,
-            )?))),
-        }
-    }
-
-    fn temporary(&self, access: Access) -> Option<End<'_>> {
-        let Place::Temporary(memory) = &self.place else {
-            return None;
+        self.place = match mode {
+            _ if (mode == Mode::Linked || !is_strict()) && is_managed(host) => Place::Managed,
+            Mode::Linked => return Err(fault::not_managed(site, host)),
+            Mode::RequirePresent => {
+                return Err(fault::absent(site, host, queue.ordinal(), stale.as_deref()));
+            }
+            Mode::InPlace if let Some(pinned) = Place::pinned(host) => pinned,
+            _ => Place::Temporary(Box::new(DeviceMemory::new::<u8>(queue.home(), host.size)?)),
         };
-        Some(End::region(memory.region::<u8>(0, self.host.size), access))
-    }
-
-    /// Puts the kernel behind the work that conflicts with this argument.
-    #[inline]
-    pub(super) fn order(&self, call: &Call, locks: &mut [MirrorLock]) -> Result<()> {
-        let access = self.data.access;
-        let Place::Mirror(mapping) = &self.place else {
-            return call.order(
-                [self.temporary(access).as_ref().unwrap_or(&self.data)],
-                Timing::Queued,
-            );
-        };
-        let state = state_of(mapping, locks);
-        if self.is_read {
-            mapping.require_written(state, call.site(), &self.host)?;
-        }
-        mapping.order_kernel(state, call.stream(), &self.host, access)
-    }
-
-    /// Tells the memory that the kernel uses of `fence`.
-    #[inline]
-    pub(super) fn record(
-        &self,
-        call: &Call,
-        locks: &mut [MirrorLock],
-        fence: &Fence,
-    ) -> Result<()> {
-        let access = self.data.access;
-        let Place::Mirror(mapping) = &self.place else {
-            return call.record(self.temporary(access).as_ref().unwrap_or(&self.data), fence);
-        };
-        mapping.record_kernel(state_of(mapping, locks), &self.host, access, fence.clone());
         Ok(())
+    }
+
+    /// What the kernel touches.
+    #[inline]
+    pub(super) fn touched(&self) -> ByteRange<'_> {
+        match &self.place {
+            Place::Mirror(mapping) => mapping.mirror_of(self.data()),
+            Place::Temporary(memory) => memory
+                .range::<u8>(0, self.data().size)
+                .with(self.data().access),
+            _ => *self.data(),
+        }
     }
 
     #[inline]
     pub(super) fn kernel_address(&self) -> u64 {
         match &self.place {
             Place::Nowhere | Place::Unmapped(_) => 0,
-            Place::Device | Place::Managed => self.data.address,
-            Place::Mirror(mapping) => mapping.device_address(self.host.start),
             Place::Pinned { address, .. } => *address,
-            Place::Temporary(memory) => memory.bytes().start,
+            _ => self.touched().address,
         }
     }
 
     /// Whether the kernel uses host memory that is safe only until the launch returns.
+    #[inline]
     pub(super) fn needs_wait(&self) -> bool {
         match &self.place {
             Place::Pinned { lease: Some(_), .. } => true,
-            Place::Pinned { .. } | Place::Managed => !self.is_box(),
+            Place::Pinned { .. } | Place::Managed => self.data().is_borrowed(),
             _ => false,
         }
     }
 
-    fn is_box(&self) -> bool {
-        matches!(self.data.keeper, Keeper::Box(..))
+    /// Refuses a read of a mirror that nothing has written.
+    #[inline]
+    pub(super) fn check_mirror(&self, call: &Call, locks: &mut [MirrorLock]) -> Result<()> {
+        match &self.place {
+            Place::Mirror(mapping) if self.argument.is_read => {
+                mapping.require_written(state_of(mapping, locks), call.site(), self.data())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Notes what the kernel, which is now queued, does to the data.
+    #[inline]
+    pub(super) fn note_launch(&self, locks: &mut [MirrorLock]) {
+        match (&self.place, self.data().access, self.data().uses()) {
+            (Place::Mirror(mapping), Access::Write, _) => {
+                mapping.note_result(state_of(mapping, locks), self.data());
+            }
+            (_, Access::Read, Some(uses)) if self.argument.mode == Mode::Linked => {
+                uses.guard_interior_mutability();
+            }
+            _ => {}
+        }
     }
 
     /// Brings the data to where the kernel finds it.
-    pub(super) fn bring(&self, call: &Call) -> Result<()> {
+    pub(super) fn bring(&self, queue: &Queue, call: &Call) -> Result<()> {
+        let data = self.data().with(Access::Read);
         match &self.place {
-            Place::Temporary(_) if self.is_read => self.copy_implicitly(call, Access::Write),
-            Place::Managed if self.host.size >= SMALLEST_PREFETCH => self.prefetch(call),
+            Place::Temporary(_) if self.argument.is_read => {
+                copy_implicitly(queue, call, [data, self.touched().with(Access::Write)])
+            }
+            // Only a hint: the kernel is right without it.
+            Place::Managed if data.size >= SMALLEST_PREFETCH => {
+                call.prefetch(data, Some(queue.ordinal())).map(drop)
+            }
             _ => Ok(()),
         }
     }
 
     /// Takes the kernel's results back to the data.
-    pub(super) fn take_back(&self, call: &Call) -> Result<()> {
-        match (&self.place, self.data.access) {
-            (Place::Temporary(_), Access::Write) => self.copy_implicitly(call, Access::Read),
+    pub(super) fn take_back(&self, queue: &Queue, call: &Call) -> Result<()> {
+        match (&self.place, self.data().access) {
+            (Place::Temporary(_), Access::Write) => copy_implicitly(
+                queue,
+                call,
+                [self.touched().with(Access::Read), *self.data()],
+            ),
             _ => Ok(()),
         }
     }
+}
 
-    /// Copies to or from the temporary, which is accessed as `access` says.
-    fn copy_implicitly(&self, call: &Call, access: Access) -> Result<()> {
-        let temporary = self.temporary(access).expect("the place is a temporary");
-        let (src, dst) = match access {
-            Access::Write => (&self.data, &temporary),
-            Access::Read => (&temporary, &self.data),
-        };
-        let timing = if self.is_box() {
-            Timing::Queued
-        } else {
-            Timing::Blocking
-        };
-        let shape = Shape::single(src.address, dst.address, src.size);
-        // SAFETY: the shape is the two ends themselves, and only a box is left to a queued copy.
-        unsafe { mapping::copy(call, src, dst, shape, timing) }.map(drop)
-    }
-
-    fn prefetch(&self, call: &Call) -> Result<()> {
-        call.order([&self.data], Timing::Queued)?;
-        let (stream, watch) = (call.stream(), observe::start(call));
-        let (start, size) = (self.host.start as usize, self.host.size);
-        // Only a hint: the kernel is right without it.
-        if driver::prefetch(start, size, Some(stream.gpu().ordinal()), stream.raw()).is_ok() {
-            observe::note_prefetch(call, watch, size);
-        }
-        Ok(())
-    }
+fn copy_implicitly(queue: &Queue, call: &Call, [src, dst]: [ByteRange; 2]) -> Result<()> {
+    let timing = match src.is_borrowed() || dst.is_borrowed() {
+        true => Timing::Blocking,
+        false => Timing::Queued,
+    };
+    // SAFETY: the shape is the two ends themselves, and a queued copy has no borrowed end.
+    unsafe { queue.copy_shape(call, [src, dst], Shape::whole(&src, &dst), timing) }.map(drop)
 }
 
 /// The locked state of a mapping that a launch uses.
@@ -255,7 +219,7 @@ pub(super) fn lock_mirrors<'r>(
     let is_used = |range: &_| {
         arguments
             .iter()
-            .any(|used| overlap(range, &used.host.bytes()))
+            .any(|used| overlap(range, &used.data().bytes()))
     };
     let mut rest = arguments.iter();
     while let Some(argument) = rest.next() {
@@ -278,13 +242,4 @@ fn state_of<'l>(mapping: &Mapping, locks: &'l mut [MirrorLock]) -> &'l mut State
         .iter_mut()
         .find(|(locked, _)| ptr::eq(*locked, mapping));
     &mut lock.expect("every mirror is locked").1
-}
-
-/// How a kernel reaches `host`, if one registration holds all of it.
-fn pinned_place(host: &HostRange) -> Option<Place> {
-    let stretch = backing::classify(host.start, 1, Ask::Driver);
-    let address = stretch.driver_address(host.start);
-    let fits = host.start + host.size as u64 <= stretch.addresses.end;
-    let lease = stretch.lease;
-    (stretch.memory != Memory::Pageable && fits).then_some(Place::Pinned { address, lease })
 }

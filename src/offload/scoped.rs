@@ -1,16 +1,18 @@
 //! The asynchronous forms of `enter`, `exit` and the updates.
 
+use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
 use super::clause::Clause;
 use super::construct::Construct;
-use super::host_range::{Face, HostRange};
 use super::lend::{HostData, Slice};
+use super::section::{HostRange, Section};
 use super::table::Counter;
-use crate::order::Fence;
-use crate::transfer::{Call, Direction, Timing};
+use crate::copy::{Direction, Timing};
+use crate::gpu::Fence;
+use crate::queue::Aliased;
 use crate::{Rect, Result, Source, Transfer, TransferScope};
 
 /// A slice `S` that an upload to its mirror may still be reading.
@@ -21,6 +23,12 @@ pub struct InFlight<S> {
     pub(super) host: HostRange,
     upload: Option<Fence>,
     _borrow: PhantomData<S>,
+}
+
+impl<S> fmt::Debug for InFlight<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("InFlight").field(&self.host).finish()
+    }
 }
 
 impl<S> InFlight<S> {
@@ -35,6 +43,9 @@ impl<S> InFlight<S> {
 
 impl<'a, T: Pod> InFlight<&'a mut [T]> {
     /// Waits for the upload, and gives the slice back.
+    ///
+    /// # Errors
+    /// That of the upload.
     pub fn wait(self) -> Result<&'a mut [T]> {
         self.upload.as_ref().map_or(Ok(()), Fence::wait)?;
         // SAFETY: this value held the borrow, and the upload has ended.
@@ -55,7 +66,7 @@ impl<'scope> TransferScope<'scope, '_> {
         let mut construct = Construct::new(self.queue, Timing::Queued);
         // SAFETY: the borrow lasts for the scope, which outlasts the copy.
         let entered = unsafe { construct.enter(&[clause.request], Counter::Dynamic) };
-        self.outlast(construct.copy.clone());
+        self.outlast(&construct.copy);
         entered?.keep();
         Ok(InFlight::new(clause.request.host, construct.copy))
     }
@@ -67,7 +78,7 @@ impl<'scope> TransferScope<'scope, '_> {
         let mut construct = Construct::new(self.queue, Timing::Queued);
         // SAFETY: the borrow lasts for the scope, which outlasts the copy.
         let left = unsafe { construct.exit(&[clause.request]) };
-        self.outlast(construct.copy);
+        self.outlast(&construct.copy);
         left
     }
 
@@ -78,7 +89,7 @@ impl<'scope> TransferScope<'scope, '_> {
         B: HostData<Slice: 'scope>,
     {
         let host = data.into_slice().into_range();
-        self.upload_face(host, Face::whole(host))
+        self.upload_section(host, Section::whole(host))
     }
 
     /// As [`Queue::update_device_2d`](crate::Queue::update_device_2d), without waiting.
@@ -88,7 +99,7 @@ impl<'scope> TransferScope<'scope, '_> {
         B: HostData<Slice: 'scope>,
     {
         let host = matrix.into_slice().into_range();
-        self.upload_face(host, Face::within(host, &block)?)
+        self.upload_section(host, Section::within(host, &block)?)
     }
 
     /// As [`Queue::update_host`](crate::Queue::update_host), without waiting. `data` is a `&mut`
@@ -99,7 +110,7 @@ impl<'scope> TransferScope<'scope, '_> {
         data: impl Into<InFlight<&'a mut [T]>>,
     ) -> Result<Transfer<&'a mut [T]>> {
         let data = data.into();
-        self.download_face(Face::whole(data.host), data)
+        self.download_section(Section::whole(data.host), data)
     }
 
     /// As [`update_host`](Self::update_host), for a strided block of a matrix.
@@ -110,41 +121,39 @@ impl<'scope> TransferScope<'scope, '_> {
         block: Rect,
     ) -> Result<Transfer<&'a mut [T]>> {
         let matrix = matrix.into();
-        self.download_face(Face::within(matrix.host, &block)?, matrix)
+        self.download_section(Section::within(matrix.host, &block)?, matrix)
     }
 
-    /// `face` lies in `host`, which an `S` has lent.
+    /// `section` lies in `host`, which an `S` has lent.
     #[track_caller]
-    fn upload_face<S: 'scope>(&'scope self, host: HostRange, face: Face) -> Result<InFlight<S>> {
-        // SAFETY: the borrow lasts for the scope, which outlasts the copy.
-        let fence = unsafe { self.queue.update(face, Direction::Up, Timing::Queued) }?;
-        self.started.add(fence.clone());
-        Ok(InFlight::new(host, Some(fence)))
-    }
-
-    /// `face` lies in `data`.
-    #[track_caller]
-    fn download_face<'a: 'scope, T: Pod>(
+    fn upload_section<S: 'scope>(
         &'scope self,
-        face: Face,
+        host: HostRange,
+        section: Section,
+    ) -> Result<InFlight<S>> {
+        // SAFETY: the borrow lasts for the scope, which outlasts the copy.
+        let fence = unsafe { self.queue.update(section, Direction::Up, Timing::Queued) }?;
+        self.outlast(&fence);
+        Ok(InFlight::new(host, fence))
+    }
+
+    /// `section` lies in `data`.
+    #[track_caller]
+    fn download_section<'a: 'scope, T: Pod>(
+        &'scope self,
+        section: Section,
         data: InFlight<&'a mut [T]>,
     ) -> Result<Transfer<&'a mut [T]>> {
-        // The handle gives all of `data` back, so it must end after an upload of any other face.
+        // The handle gives all of `data` back, so it must end after an upload of any other section.
         if let Some(upload) = &data.upload {
-            Call::begin(self.queue)?.stream().wait_for(upload)?;
+            self.queue.call()?.stream().wait_for(upload)?;
         }
         // SAFETY: the borrow lasts for the scope, which outlasts the copy.
-        let fence = unsafe { self.queue.update(face, Direction::Down, Timing::Queued) }?;
-        self.started.add(fence.clone());
-        let last = data.upload.filter(|_| fence.has_passed()).unwrap_or(fence);
+        let fence = unsafe { self.queue.update(section, Direction::Down, Timing::Queued) }?;
+        self.outlast(&fence);
+        let last = fence.or(data.upload);
+        let slice = std::ptr::slice_from_raw_parts_mut(data.host.address as *mut T, data.host.len);
         // SAFETY: `data` held the borrow, and the handle keeps it until both copies have ended.
-        Ok(Transfer::borrowing(
-            unsafe { <&mut [T]>::lend(data.host) },
-            last,
-        ))
-    }
-
-    fn outlast(&self, copy: Option<Fence>) {
-        copy.into_iter().for_each(|fence| self.started.add(fence));
+        Ok(Transfer::borrowing(unsafe { Aliased::of_raw(slice) }, last))
     }
 }

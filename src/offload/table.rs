@@ -6,11 +6,12 @@ use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
-use super::host_range::HostRange;
 use super::mapping::Mapping;
 use super::{Site, fault, losses};
-use crate::order::{PerGpu, lock, watcher};
-use crate::{Queue, Result, driver};
+use crate::base::lock;
+use crate::base::reclaim::Request;
+use crate::gpu::{ByteRange, Gpu, PerGpu, watcher};
+use crate::{Kind, Queue, Result, driver};
 
 const RECENT_BITS: u32 = 8;
 /// Stale mappings are looked for when the mirrors have doubled, and grown by this much more.
@@ -33,16 +34,15 @@ pub(super) struct Table(Mutex<Entries>);
 
 impl Table {
     pub(super) fn of(queue: &Queue) -> &'static Self {
-        let table = TABLES.get_or_try_init(queue.line().gpu(), || {
+        TABLES.get_or_init(queue.home().gpu(), || {
             static CACHE: Once = Once::new();
             CACHE.call_once(|| watcher::add_cache(sweep_unlocked));
-            Ok(Self(Mutex::new(Entries {
+            Self(Mutex::new(Entries {
                 by_start: BTreeMap::new(),
                 recent: [const { None }; _],
                 bytes_until_sweep: SWEEP_SLACK,
-            })))
-        });
-        table.expect("making a table cannot fail")
+            }))
+        })
     }
 
     /// The lock is never held while work is waited for. It is refused in a forked child, where the
@@ -58,16 +58,20 @@ impl Table {
 
 /// Frees the mirrors of freed memory, on every GPU.
 pub(super) fn sweep_all() -> Result<()> {
-    (TABLES.all()).try_for_each(|(_, table)| table.lock().map(|mut entries| entries.sweep()))
+    (TABLES.all()).try_for_each(|(_, table)| table.lock().map(|mut entries| _ = entries.sweep()))
 }
 
-fn sweep_unlocked() {
-    for (_, table) in TABLES.all() {
-        // Memory may have run short on a thread that holds the lock.
-        if let Ok(mut entries) = table.0.try_lock() {
-            entries.sweep();
-        }
-    }
+/// The reclaimer. Memory may have run short on a thread that holds a table's lock, so it skips a
+/// table that is locked.
+fn sweep_unlocked(request: &Request) -> usize {
+    let is_asked = |gpu: &Gpu| {
+        request.kind.is_none_or(|kind| kind == Kind::Device)
+            && request.gpu.is_none_or(|ordinal| ordinal == gpu.ordinal())
+    };
+    let tables = TABLES.all().filter(|(gpu, _)| is_asked(gpu));
+    tables
+        .filter_map(|(_, table)| Some(table.0.try_lock().ok()?.sweep()))
+        .sum()
 }
 
 pub(super) struct Entries {
@@ -89,8 +93,9 @@ pub(super) enum Found {
 impl Entries {
     /// The mapping that holds all of `host`, which must not be empty. An overlap is an error.
     #[inline(always)]
-    pub(super) fn find(&mut self, site: Site, host: &HostRange) -> Result<Found> {
-        let slot = (host.start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - RECENT_BITS)) as usize;
+    pub(super) fn find(&mut self, site: Site, host: &ByteRange) -> Result<Found> {
+        let slot =
+            (host.address.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - RECENT_BITS)) as usize;
         if let Some(mapping) = &self.recent[slot]
             && mapping.host.contains(host)
             && !mapping.is_stale()
@@ -105,7 +110,7 @@ impl Entries {
     }
 
     #[inline(never)]
-    fn search(&mut self, site: Site, host: &HostRange) -> Result<Found> {
+    fn search(&mut self, site: Site, host: &ByteRange) -> Result<Found> {
         let mut stale = None;
         while let Some(mapping) = self.last_overlapping(host).cloned() {
             if mapping.is_stale() {
@@ -121,12 +126,12 @@ impl Entries {
         Ok(Found::Absent(stale))
     }
 
-    fn last_overlapping(&self, host: &HostRange) -> Option<&Arc<Mapping>> {
+    fn last_overlapping(&self, host: &ByteRange) -> Option<&Arc<Mapping>> {
         let (_, last) = self.by_start.range(..host.bytes().end).next_back()?;
-        (last.host.bytes().end > host.start).then_some(last)
+        (last.host.bytes().end > host.address).then_some(last)
     }
 
-    pub(super) fn holds(&self, host: &HostRange) -> bool {
+    pub(super) fn holds(&self, host: &ByteRange) -> bool {
         let mapping = self.last_overlapping(host);
         mapping.is_some_and(|mapping| mapping.host.contains(host) && !mapping.is_stale())
     }
@@ -135,9 +140,9 @@ impl Entries {
     pub(super) fn insert(&mut self, mapping: Arc<Mapping>) {
         match self.bytes_until_sweep.checked_sub(weight(&mapping)) {
             Some(left) => self.bytes_until_sweep = left,
-            None => self.sweep(),
+            None => _ = self.sweep(),
         }
-        self.by_start.insert(mapping.host.start, mapping);
+        self.by_start.insert(mapping.host.address, mapping);
     }
 
     pub(super) fn count(&self, mapping: &Mapping, counter: Counter) -> usize {
@@ -165,25 +170,28 @@ impl Entries {
     /// Another thread may have ended `mapping` already, and mapped its range again.
     fn remove(&mut self, mapping: &Arc<Mapping>) {
         let is_it = |other: &Arc<Mapping>| Arc::ptr_eq(other, mapping);
-        if self.by_start.get(&mapping.host.start).is_some_and(is_it) {
-            self.by_start.remove(&mapping.host.start);
+        if self.by_start.get(&mapping.host.address).is_some_and(is_it) {
+            self.by_start.remove(&mapping.host.address);
             for slot in &mut self.recent {
                 slot.take_if(|recent| is_it(recent));
             }
         }
     }
 
-    /// Frees the mirrors of freed memory.
-    fn sweep(&mut self) {
+    /// Frees the mirrors of freed memory, and gives their size.
+    fn sweep(&mut self) -> usize {
+        let mut freed = 0;
         let stale = self
             .by_start
             .extract_if(.., |_, mapping| mapping.is_stale());
         for (_, mapping) in stale.collect::<Vec<_>>() {
             losses::note(&mapping);
+            freed += mapping.host.size;
         }
         self.recent.fill(None);
         let live: usize = self.by_start.values().map(weight).sum();
         self.bytes_until_sweep = live + SWEEP_SLACK;
+        freed
     }
 }
 
@@ -218,8 +226,8 @@ impl Queue {
             .values()
             .filter(|mapping| !mapping.is_stale());
         let describe = |mapping: &Arc<Mapping>| MappingInfo {
-            host: mapping.host.start as usize..mapping.host.bytes().end as usize,
-            device_address: mapping.device_address(mapping.host.start),
+            host: mapping.host.address as usize..mapping.host.bytes().end as usize,
+            device_address: mapping.device_address(mapping.host.address),
             structured: entries.count(mapping, Counter::Structured),
             dynamic: entries.count(mapping, Counter::Dynamic),
             site: mapping.site,

@@ -1,20 +1,20 @@
 //! Adds samples up, and fetches their times once their work has ended.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::fmt::Display;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 use std::task::Poll;
 use std::time::{Duration, Instant};
-use std::{mem, process, thread};
+use std::{mem, process};
 
 use super::report::{Activity, Cause, Entry, Repeat, Report};
 use super::trace::{Trace, Track};
-use crate::base::Route;
+use crate::base::{lock, wait_until};
 use crate::config::settings;
+use crate::{Path, driver};
 
 /// A kernel may never end, and the process must.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -24,13 +24,13 @@ const FEWEST_REPEATS: u64 = 4;
 const MOST_SOURCES: usize = 4096;
 
 /// One launch, copy or prefetch.
-pub(crate) struct Sample<'a> {
+pub(crate) struct Sample {
     pub(crate) site: &'static Location<'static>,
     pub(crate) activity: Activity,
     pub(crate) cause: Cause,
     pub(crate) bytes: usize,
-    /// For a copy: the route, the reason for it, and both in words.
-    pub(crate) path: Option<(Route, &'static str, &'a dyn Display)>,
+    /// For a copy.
+    pub(crate) path: Option<Path>,
     /// For a contiguous upload from memory, the host address.
     pub(crate) source: Option<u64>,
     pub(crate) gpu: usize,
@@ -97,14 +97,14 @@ pub(super) struct Ledger {
 
 fn ledger() -> MutexGuard<'static, Ledger> {
     static LEDGER: LazyLock<Mutex<Ledger>> = LazyLock::new(Mutex::default);
-    LEDGER.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&LEDGER)
 }
 
 /// Counts `sample` now, and its time when `timer` has it.
 pub(crate) fn record(sample: &Sample, timer: Timer) {
     static BEGUN: Once = Once::new();
     BEGUN.call_once(begin);
-    let reason = sample.path.map_or("", |(_, reason, _)| reason);
+    let reason = sample.path.map_or("", Path::reason);
     let key = (sample.site, sample.activity, sample.cause, reason);
     let mut ledger = ledger();
     let tally = ledger.tallies.entry(key).or_insert_with(|| Tally {
@@ -115,10 +115,10 @@ pub(crate) fn record(sample: &Sample, timer: Timer) {
             count: 0,
             bytes: 0,
             time: Duration::ZERO,
-            route: sample.path.map(|(route, ..)| route),
+            route: sample.path.map(Path::route),
             path: sample
                 .path
-                .map_or_else(String::new, |(.., words)| words.to_string()),
+                .map_or_else(String::new, |path| path.to_string()),
             repeat: None,
         },
         sources: HashMap::new(),
@@ -149,22 +149,19 @@ pub(super) fn read(report: fn(&mut Ledger) -> Report) -> Report {
     }
 }
 
-/// The ledger, once it has the times of the work recorded so far or `deadline` has passed.
-fn settled(deadline: Option<Instant>) -> MutexGuard<'static, Ledger> {
+/// The ledger, once it has the times of the work recorded so far or `patience` has run out.
+fn settled(patience: Option<Duration>) -> MutexGuard<'static, Ledger> {
     let recorded = ledger().recorded;
-    loop {
+    let has_all_times = wait_until(patience, || {
         let mut ledger = ledger();
         ledger.fetch_oldest_times();
-        if (ledger.pending.front()).is_none_or(|oldest| oldest.serial >= recorded) {
-            return ledger;
-        }
-        if deadline.is_some_and(|deadline| Instant::now() > deadline) {
-            ledger.fetch_all_times();
-            return ledger;
-        }
-        drop(ledger);
-        thread::sleep(Duration::from_micros(100));
+        (ledger.pending.front()).is_none_or(|oldest| oldest.serial >= recorded)
+    });
+    let mut ledger = ledger();
+    if !has_all_times {
+        ledger.fetch_all_times();
     }
+    ledger
 }
 
 impl Ledger {
@@ -220,18 +217,18 @@ impl Ledger {
 static RECORDER: AtomicU32 = AtomicU32::new(0);
 
 fn begin() {
-    crate::driver::at_exit(finish);
     ledger().trace = settings().trace().and_then(Trace::create);
     RECORDER.store(process::id(), Relaxed);
+    driver::at_exit(finish);
 }
 
 /// Prints the table and ends the trace, as far as the settings ask. It is called at exit, while the
 /// driver is still open. Only the first call acts.
-pub(crate) fn finish() {
+fn finish() {
     static FINISHED: AtomicBool = AtomicBool::new(false);
     let is_due = RECORDER.load(Relaxed) == process::id() && !FINISHED.swap(true, Relaxed);
     if is_due && (settings().profile() || settings().trace().is_some()) {
-        let mut ledger = settled(Some(Instant::now() + EXIT_PATIENCE));
+        let mut ledger = settled(Some(EXIT_PATIENCE));
         if let Some(trace) = ledger.trace.take() {
             trace.finish();
         }

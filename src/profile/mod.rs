@@ -14,6 +14,7 @@
 //! ```
 
 mod ledger;
+pub(crate) mod path;
 mod report;
 mod trace;
 
@@ -24,7 +25,7 @@ use std::time::Instant;
 pub(crate) use ledger::{Sample, Timer, record};
 pub use report::{Activity, Cause, Entry, Repeat, Report};
 
-use crate::config::settings;
+use crate::config::{Key, settings};
 
 const UNDECIDED: u8 = 0;
 const OFF: u8 = 1;
@@ -39,8 +40,8 @@ static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 pub(crate) fn is_on() -> bool {
     #[cold]
     fn decide() -> bool {
-        let is_asked_for = settings().fix(crate::config::Key::Profile).profile()
-            || settings().fix(crate::config::Key::Trace).trace().is_some();
+        let settings = settings().fix(Key::Profile).fix(Key::Trace);
+        let is_asked_for = settings.profile() || settings.trace().is_some();
         LazyLock::force(&ORIGIN);
         let position = if is_asked_for { ON } else { OFF };
         position.max(SWITCH.fetch_max(position, Relaxed)) == ON

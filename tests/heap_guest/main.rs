@@ -183,7 +183,8 @@ fn a_limit_below_a_huge_page_can_be_used_to_the_full() {
 fn a_million_managed_boxes_take_few_driver_calls() {
     isolated(MANAGED, || {
         let boxes: Vec<_> = (0..1_000_000u64)
-            .map(|value| Managed::new([value; 4]))
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            .map(|value| unsafe { Managed::new([value; 4]) })
             .collect();
         assert!(counters(Kind::Managed).driver_calls < 100);
         for (value, held) in (0..).zip(&boxes) {

@@ -37,7 +37,8 @@ fn a_kernel_walks_a_vec_of_vecs_with_no_copy() {
         sums.fill(0.0);
         sum_rows(
             queue,
-            &triangle().into_iter().collect::<Managed<[_]>>(),
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            &unsafe { Managed::from_slice(&triangle()) },
             &mut sums,
         )?;
         assert_eq!(sums, expected);
@@ -76,7 +77,10 @@ fn a_launch_waits_for_a_managed_slice_and_not_for_a_managed_box() {
         assert_eq!(bare, [2; 4]);
 
         let kernel = kernels::load(queue.context(), "add_u32");
-        let (mut boxed, mut other) = (Managed::from_slice(&[1u32; 4]), Managed::new(NotPod(1)));
+        // SAFETY: cudarc's copies are given no bare slice of it.
+        let (mut boxed, mut other) = (unsafe { Managed::from_slice(&[1u32; 4]) }, unsafe {
+            Managed::new(NotPod(1))
+        });
         stall(queue, 5 * A_WHILE);
         add(queue, &mut boxed, 4, 1)?;
         // SAFETY: the box holds one `u32`.

@@ -10,6 +10,7 @@ mod random;
 mod setup;
 
 mod hidden_waits;
+mod in_place;
 mod programs;
 mod waits;
 mod wrong_bytes;

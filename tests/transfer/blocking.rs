@@ -135,7 +135,8 @@ fn the_path_can_be_asked_for_before_and_after() {
 fn managed_memory_is_prefetched_to_where_it_is_needed_next() {
     alone_with(&[("CUHEAP_SIM", "1")], || {
         let queue = queue();
-        let mut managed = Managed::from(vec![7u8; MIB]);
+        // SAFETY: cudarc's copies are given no bare slice of it.
+        let mut managed = unsafe { Managed::from_slice(&vec![7u8; MIB]) };
         let on_gpu = Device::from_slice(&queue, &managed).unwrap();
         assert_eq!(queue.last_path(), Some(Path::Managed));
         queue.copy(&on_gpu, &mut managed).unwrap();
@@ -157,7 +158,10 @@ fn a_bare_slice_of_managed_memory_is_recognised() {
     if !managed_allowed() {
         return skip("needs managed memory");
     }
-    let (queue, managed) = (queue(), Managed::from(random::bytes(1, 1000)));
+    // SAFETY: cudarc's copies are given no bare slice of it.
+    let (queue, managed) = (queue(), unsafe {
+        Managed::from_slice(&random::bytes(1, 1000))
+    });
     let on_gpu = queue.upload(&managed[3..]).unwrap();
     assert_eq!(queue.last_path(), Some(Path::Managed));
     assert_same(&queue.download(&on_gpu).unwrap(), &managed[3..]);

@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use cuheap::{
-    Device, DeviceView, HostBox, HostMemory, Kind, Managed, ManagedMemory, Pinned, PinnedMemory,
-    Placement, Queue, Transfer, View, ViewMut, kind_of, lookup, stats,
+    Device, DeviceView, Kind, Managed, Pinned, Placement, Queue, Transfer, View, ViewMut, kind_of,
+    lookup, stats,
 };
 use cuheap_support::sim::{self, Memory};
 use cuheap_support::{managed_allowed, skip};
@@ -25,32 +25,38 @@ const _: () = {
     )>();
 };
 
-fn is_a_container<M: HostMemory>() {
-    let squares = HostBox::<[usize], M>::from_fn(5, |index| index * index);
-    assert_eq!(*squares, [0, 1, 4, 9, 16]);
-    assert_eq!((squares.kind(), kind_of(&squares[4])), (M::KIND, M::KIND));
-    assert_eq!(squares, (0..5).map(|index| index * index).collect());
-    assert_eq!(format!("{:?}", squares.clone()), "[0, 1, 4, 9, 16]");
-    assert_eq!(*squares.view(1..).view(1..=2), [4, 9]);
-    assert!(HostBox::<[u8], M>::zeroed(0).is_empty());
+macro_rules! assert_is_a_container {
+    ($box:ident) => {{
+        let squares = $box::<[usize]>::from_fn(5, |index| index * index);
+        assert_eq!(*squares, [0, 1, 4, 9, 16]);
+        assert_eq!(
+            (squares.kind(), kind_of(&squares[4])),
+            (Kind::$box, Kind::$box)
+        );
+        assert_eq!(format!("{:?}", squares.clone()), "[0, 1, 4, 9, 16]");
+        assert_eq!(*squares.view(1..).view(1..=2), [4, 9]);
+        assert!($box::<[u8]>::zeroed(0).is_empty());
 
-    let mut text = HostBox::<String, M>::default();
-    text.push_str("moved out");
-    assert_eq!(text.into_inner(), "moved out");
+        let mut text = $box::new(String::new());
+        text.push_str("moved out");
+        assert_eq!(text.into_inner(), "moved out");
 
-    for len in [100, 3 * MIB] {
-        drop(HostBox::<[u8], M>::from(vec![0xFF; len]));
-        assert_all(&HostBox::<[u8], M>::zeroed(len), 0);
-    }
-    for align in [1, 256, 4 * KIB, 2 * MIB] {
-        let aligned = HostBox::<[u8], M>::try_zeroed_in(3, Placement::aligned(align)).unwrap();
-        assert!(aligned.as_ptr().addr().is_multiple_of(align));
-    }
+        for len in [100, 3 * MIB] {
+            drop($box::from_slice(&vec![0xFFu8; len]));
+            assert_all(&$box::<[u8]>::zeroed(len), 0);
+        }
+        for align in [1, 256, 4 * KIB, 2 * MIB] {
+            let aligned = $box::<[u8]>::try_zeroed_in(3, Placement::aligned(align)).unwrap();
+            assert!(aligned.as_ptr().addr().is_multiple_of(align));
+        }
+    }};
 }
 
 #[test]
 fn pinned_is_a_container() {
-    is_a_container::<PinnedMemory>();
+    assert_is_a_container!(Pinned);
+    assert_eq!(Pinned::from(vec![0, 1, 2]), (0..3).collect());
+    assert_eq!(*Pinned::<String>::default(), "");
 }
 
 #[test]
@@ -58,7 +64,8 @@ fn managed_is_a_container() {
     if !managed_allowed() {
         return skip("needs managed memory");
     }
-    is_a_container::<ManagedMemory>();
+    // SAFETY: no copy is made of these boxes.
+    unsafe { assert_is_a_container!(Managed) };
 }
 
 #[test]
@@ -132,7 +139,8 @@ fn boxes_are_pooled_and_trim_hands_the_pools_back() {
             let pinned = Pinned::<[u8]>::zeroed(MIB);
             drop((
                 Device::from_slice(&queue, &pinned).unwrap(),
-                Managed::new(1),
+                // SAFETY: cudarc's copies are given no bare slice of it.
+                unsafe { Managed::new(1) },
             ));
             queue.synchronize().unwrap();
             [Memory::Registered, Memory::Managed].map(|memory| sim::usage(memory).total)

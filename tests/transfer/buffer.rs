@@ -69,7 +69,8 @@ impl Sort {
             Self::Registered => host(std::slice::from_ref(&(0..bytes.len()))),
             Self::PartlyRegistered => host(&[quarter..2 * quarter, 2 * quarter..3 * quarter]),
             Self::Pinned => Buffer::Pinned(bytes.into()),
-            Self::Managed => Buffer::Managed(bytes.into()),
+            // SAFETY: only queues copy it.
+            Self::Managed => Buffer::Managed(unsafe { Managed::from_slice(bytes) }),
             Self::Device => Buffer::Device(Device::from_slice(queue, bytes).unwrap()),
             Self::Slice => Buffer::Slice(queue.upload(bytes).unwrap()),
         }

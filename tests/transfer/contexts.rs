@@ -20,7 +20,7 @@ fn no_call_changes_the_context() {
     macro_rules! steps {
         ($($step:stmt;)*) => {$(
             $step
-            assert_eq!(current(), before, stringify!($step));
+            assert_eq!(current(), before, "{}", stringify!($step));
         )*};
     }
     let (mut host, file) = (vec![1u8; 5 * MIB], file_of(&[1; 100]));
@@ -37,7 +37,8 @@ fn no_call_changes_the_context() {
         let mut pinned = Pinned::<[u8]>::zeroed(5 * MIB);
         let mut boxed = Device::from_slice(&queue, &host).unwrap();
         let mut slice = queue.upload(&pinned).unwrap();
-        let _ = managed_allowed().then(|| queue.prefetch(&Managed::new(1)).unwrap());
+        // SAFETY: cudarc's copies are given no bare slice of it.
+        let _ = managed_allowed().then(|| queue.prefetch(&unsafe { Managed::new(1) }).unwrap());
         let _ = queue.path(&host, &slice).unwrap();
         let _ = queue.download(&slice).unwrap();
         let () = other.copy_pieces(&pinned, &mut slice, &pieces).unwrap();

@@ -60,8 +60,10 @@ fn without_a_gpu_queues_fail_and_boxes_are_plain() {
             }
             assert_error(Queue::open(0), kind, &[word]);
             assert_error(Pinned::try_new(1), kind, &[word]);
-            assert_error(Managed::try_new(1), kind, &[word]);
-            let (pinned, managed) = (Pinned::new(1), Managed::new(2));
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            assert_error(unsafe { Managed::try_new(1) }, kind, &[word]);
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            let (pinned, managed) = (Pinned::new(1), unsafe { Managed::new(2) });
             assert_eq!((pinned.kind(), managed.kind()), (Kind::Plain, Kind::Plain));
             assert_eq!(*pinned + *managed, 3);
         });
@@ -79,7 +81,12 @@ fn a_reached_limit_names_its_variable_and_the_fallback_copies_rightly() {
                 limit,
                 &["CUHEAP_PINNED_LIMIT", "8"],
             );
-            assert_error(Managed::try_new(1), limit, &["CUHEAP_MANAGED_LIMIT"]);
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            assert_error(
+                unsafe { Managed::try_new(1) },
+                limit,
+                &["CUHEAP_MANAGED_LIMIT"],
+            );
 
             let (queue, plain) = (queue(), Pinned::from(vec![5u8; 9 * MIB]));
             assert_eq!(plain.kind(), Kind::Plain);

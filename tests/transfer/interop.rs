@@ -129,7 +129,8 @@ fn launches_through_the_builder_are_waited_for() {
         slow_increment!(stream, 32, &mut pinned.view_mut(32..));
         assert_eq!(*pinned, [[2; 32], [3; 32]].concat());
         if managed_allowed() {
-            let mut managed = Managed::new(5u32);
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            let mut managed = unsafe { Managed::new(5u32) };
             slow_increment!(stream, 1, &mut managed);
             assert_eq!(*managed, 6);
         }

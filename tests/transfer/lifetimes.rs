@@ -114,7 +114,12 @@ fn canaries_after_abandoned_downloads(
         },
         &|| {
             if managed_allowed() {
-                mem::forget(queue.copy_async(on_gpu, &mut Managed::zeroed(len)).unwrap());
+                // SAFETY: cudarc's copies are given no bare slice of it.
+                mem::forget(
+                    queue
+                        .copy_async(on_gpu, &mut unsafe { Managed::zeroed(len) })
+                        .unwrap(),
+                );
             }
         },
     ];
@@ -124,7 +129,8 @@ fn canaries_after_abandoned_downloads(
         canaries.push(Box::new(vec![0xCA; len]));
         canaries.push(Box::new(Pinned::from_fn(len, |_| 0xCA)));
         if managed_allowed() {
-            canaries.push(Box::new(Managed::from_fn(len, |_| 0xCA)));
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            canaries.push(Box::new(unsafe { Managed::from_fn(len, |_| 0xCA) }));
         }
     }
     canaries

@@ -291,7 +291,8 @@ fn file(queue: &Queue) -> Outcome {
 }
 
 fn managed(queue: &Queue) -> Outcome {
-    let mut data = Managed::try_zeroed(LARGE)?;
+    // SAFETY: cudarc's copies are given no bare slice of it.
+    let mut data = unsafe { Managed::try_zeroed(LARGE) }?;
     queue.prefetch(&data)?;
     round_trip(queue, &mut data, Path::Managed)
 }

@@ -146,9 +146,9 @@ macro_rules! accumulate_late {
 fn the_host_cannot_write_a_box_of_atomics_while_a_kernel_reads_it() {
     alone(|queue| {
         let stream = queue.stream();
-        let atomics = Pinned::<[AtomicU32]>::from_fn(LEN, |_| AtomicU32::new(1));
+        let mut atomics = Pinned::<[AtomicU32]>::from_fn(LEN, |_| AtomicU32::new(1));
         let mut sum = stream.alloc_zeros::<u32>(LEN).unwrap();
-        accumulate_late!(stream, &atomics, &mut sum);
+        accumulate_late!(stream, &mut atomics, &mut sum);
         atomics.iter().for_each(|word| word.store(2, SeqCst));
         assert_all(&stream.clone_dtoh(&sum).unwrap(), 1);
     });

@@ -128,7 +128,8 @@ impl Store {
                     cuheap_support::managed_allowed(),
                     "managed memory needs --managed"
                 );
-                Self::Managed(Managed::try_zeroed(len)?)
+                // SAFETY: cudarc's copies are given no bare slice of it.
+                Self::Managed(unsafe { Managed::try_zeroed(len) }?)
             }
             Place::HostAlloc => Self::Host(Box::new(HostAlloc::new(len)?)),
             Place::Device => Self::Device(queue.zeros(len)?),

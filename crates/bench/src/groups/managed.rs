@@ -16,7 +16,8 @@ pub fn measure(worker: &Worker, gpu: &Gpu) -> Result<()> {
     let context = gpu.stream.context();
     for size in [256, MIB] {
         worker.case(&format!("warm Managed {}", size_name(size)), |name| {
-            let ours = per_pair(1, || Ok(Managed::<[u8]>::try_uninit(size)?))?;
+            // SAFETY: cudarc's copies are given no bare slice of it.
+            let ours = per_pair(1, || Ok(unsafe { Managed::<[u8]>::try_uninit(size) }?))?;
             // SAFETY: the memory is never read.
             let new = || Ok(unsafe { context.alloc_unified::<u8>(size, true) }?);
             let cudarc = per_pair(1, new)?;

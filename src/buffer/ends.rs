@@ -1,0 +1,60 @@
+//! The boxes and their views as ends of copies.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::{
+    Contents, Device, DeviceView, DeviceViewMut, HostBox, HostMemory, PinnedInPlace, View, ViewMut,
+};
+use crate::copy::{Destination, Owned, Source, Tracked};
+use crate::gpu::{ByteRange, Inspector};
+
+macro_rules! tracked {
+    ($([$($generics:tt)*] $type:ty => $elem:ty;)*) => {$(
+        impl<$($generics)*> Source for $type {
+            type Elem = $elem;
+
+            #[inline]
+            fn byte_range(&self, _: &'static Inspector) -> ByteRange<'_> {
+                self.tracked()
+            }
+        }
+
+        impl<$($generics)*> Tracked for $type {}
+    )*};
+}
+
+tracked! {
+    [T: ?Sized + Contents, M: HostMemory] HostBox<T, M> => T::Elem;
+    [T: ?Sized + Contents, M: HostMemory] Arc<HostBox<T, M>> => T::Elem;
+    [T: ?Sized + Contents] Device<T> => T::Elem;
+    [T: ?Sized + Contents] Arc<Device<T>> => T::Elem;
+    [T: Pod] View<'_, T> => T;
+    [T: Pod] ViewMut<'_, T> => T;
+    [T: Pod] DeviceView<'_, T> => T;
+    [T: Pod] DeviceViewMut<'_, T> => T;
+}
+
+impl<T: ?Sized + Contents, M: HostMemory> Destination for HostBox<T, M> {}
+impl<T: ?Sized + Contents> Destination for Device<T> {}
+impl<T: Pod> Destination for ViewMut<'_, T> {}
+impl<T: Pod> Destination for DeviceViewMut<'_, T> {}
+
+impl<T: ?Sized + Contents + Send + 'static, M: HostMemory> Owned for HostBox<T, M> {}
+
+impl<T: Pod, B: Deref<Target = [T]> + Send, const W: bool> Source for PinnedInPlace<B, W> {
+    type Elem = T;
+
+    fn byte_range(&self, _: &'static Inspector) -> ByteRange<'_> {
+        ByteRange::borrowed(self.elements())
+    }
+}
+
+impl<T: Pod, B: DerefMut<Target = [T]> + Send> Destination for PinnedInPlace<B> {}
+
+impl<T: Pod + Send + Sync, B: Deref<Target = [T]> + Send, const W: bool> Owned
+    for PinnedInPlace<B, W>
+{
+}

@@ -1,0 +1,174 @@
+//! What can be an end of a copy. The boxes implement these traits in their own layer.
+
+use std::sync::Arc;
+
+use allocator_api2::alloc::Allocator;
+use bytemuck::Pod;
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceSlice, HostSlice, PinnedHostSlice};
+
+use crate::gpu::{Access, ByteRange, Inspector, Tracker};
+
+/// Elements that a copy can read: slices, arrays, vectors, cuheap's boxes and views, and cudarc's
+/// slices and views. Other crates cannot implement it; pass a slice instead.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the source of a copy",
+    note = "a source is a slice, array, `Vec`, box or view, or a cudarc slice; of any other \
+            buffer, pass a slice: `&buffer[..]`",
+    note = "its elements must be `bytemuck::Pod`; `f16` and `bf16` need half's `bytemuck` feature"
+)]
+pub trait Source {
+    /// The type of one element.
+    type Elem: Pod;
+
+    #[doc(hidden)]
+    fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_>;
+}
+
+/// Elements that a copy can write.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the destination of a copy",
+    note = "a destination is a writable slice, array, `Vec`, box or cudarc slice of \
+            `bytemuck::Pod` elements; for a part of a box, use `view_mut`, not `view`"
+)]
+pub trait Destination: Source {
+    /// Borrowed host memory overrides this, since its address must come from an exclusive borrow.
+    #[doc(hidden)]
+    #[inline]
+    fn byte_range_mut(&mut self, inspector: &'static Inspector) -> ByteRange<'_> {
+        Self::byte_range(self, inspector).with(Access::Write)
+    }
+}
+
+/// An end that remembers queued work, so that an asynchronous copy borrows it only for the call:
+/// cuheap's boxes and views, and cudarc's device slices and views.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not remember queued work, so it cannot be borrowed only for the call",
+    note = "give the buffer to `upload_async` or `download_async`, borrow it in `Queue::scope`, \
+            or use a `Pinned` or `Device` box"
+)]
+pub trait Tracked: Source {}
+
+/// A host buffer that stays in place when it is moved, so that a [`Transfer`](crate::Transfer) can
+/// own it: a `Vec`, a boxed or shared slice, a file mapping, or a pinned or managed box.
+#[diagnostic::on_unimplemented(
+    message = "a `Transfer` cannot own a `{Self}`",
+    note = "pass a `Vec`, `Box<[T]>`, `Arc<[T]>`, file mapping or `Pinned` box by value, or \
+            borrow the data in `Queue::scope`"
+)]
+pub trait Owned: Source + Send + 'static {
+    /// Whether dropping it waits for running kernels.
+    #[doc(hidden)]
+    const DROP_WAITS: bool = false;
+}
+
+macro_rules! borrowed {
+    ($([$($generics:tt)*] $type:ty => $elem:ty $(, $writable:ident)?;)*) => {$(
+        impl<$($generics)*> Source for $type {
+            type Elem = $elem;
+
+            #[inline]
+            fn byte_range(&self, _: &'static Inspector) -> ByteRange<'_> {
+                ByteRange::borrowed(&raw const self[..])
+            }
+        }
+        borrowed!(@ [$($generics)*] $type $(, $writable)?);
+    )*};
+    (@ $generics:tt $type:ty) => {};
+    (@ [$($generics:tt)*] $type:ty, writable) => {
+        impl<$($generics)*> Destination for $type {
+            #[inline]
+            fn byte_range_mut(&mut self, _: &'static Inspector) -> ByteRange<'_> {
+                ByteRange::borrowed(&raw mut self[..]).with(Access::Write)
+            }
+        }
+    };
+}
+
+borrowed! {
+    [T: Pod] [T] => T, writable;
+    [T: Pod, const N: usize] [T; N] => T, writable;
+    [T: Pod] Vec<T> => T, writable;
+    [T: Pod] Box<[T]> => T, writable;
+    [T: Pod, A: Allocator] allocator_api2::vec::Vec<T, A> => T, writable;
+    [] memmap2::MmapMut => u8, writable;
+    [T: Pod] Arc<[T]> => T;
+    [T: Pod] Arc<Vec<T>> => T;
+    [T: Pod] std::borrow::Cow<'_, [T]> => T;
+    [] memmap2::Mmap => u8;
+}
+
+macro_rules! cudarc_slices {
+    ($($type:ty),*) => {$(
+        impl<T: Pod> Source for $type {
+            type Elem = T;
+
+            #[inline]
+            fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
+                // SAFETY: any memory can be viewed as bytes.
+                let view = unsafe { self.transmute(DeviceSlice::num_bytes(self)) };
+                let view = view.expect("that is the slice's size");
+                let (address, uses) = inspector.inspect(view, DeviceSlice::stream(self));
+                ByteRange::new::<T>(address, self.len(), Tracker::Cudarc(uses))
+            }
+        }
+
+        impl<T: Pod> Tracked for $type {}
+    )*};
+}
+
+cudarc_slices!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
+impl<T: Pod> Destination for CudaSlice<T> {}
+impl<T: Pod> Destination for CudaViewMut<'_, T> {}
+
+impl<T: Pod> Source for PinnedHostSlice<T> {
+    type Elem = T;
+
+    fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
+        // SAFETY: only the address is kept, and the range's tracker orders every access to it.
+        let (elements, event) =
+            inspector.event_of(|stream| unsafe { self.stream_synced_slice(stream) });
+        ByteRange::of_pinned_slice(elements, self.context(), event)
+    }
+}
+
+impl<T: Pod> Destination for PinnedHostSlice<T> {}
+
+impl<S: ?Sized + Source> Source for &S {
+    type Elem = S::Elem;
+
+    #[inline]
+    fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
+        S::byte_range(self, inspector)
+    }
+}
+
+impl<D: ?Sized + Destination> Source for &mut D {
+    type Elem = D::Elem;
+
+    #[inline]
+    fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
+        D::byte_range(self, inspector)
+    }
+}
+
+impl<D: ?Sized + Destination> Destination for &mut D {
+    #[inline]
+    fn byte_range_mut(&mut self, inspector: &'static Inspector) -> ByteRange<'_> {
+        D::byte_range_mut(self, inspector)
+    }
+}
+
+impl<S: ?Sized + Tracked> Tracked for &S {}
+impl<D: ?Sized + Tracked + Destination> Tracked for &mut D {}
+
+impl<T: Pod + Send> Owned for Vec<T> {}
+impl<T: Pod + Send> Owned for Box<[T]> {}
+impl<T: Pod + Send + Sync> Owned for Arc<[T]> {}
+impl<T: Pod + Send + Sync> Owned for Arc<Vec<T>> {}
+impl<T: Pod + Sync> Owned for &'static [T] {}
+impl<T: Pod + Send, A: Allocator + Send + 'static> Owned for allocator_api2::vec::Vec<T, A> {}
+impl Owned for memmap2::Mmap {}
+impl Owned for memmap2::MmapMut {}
+impl<T: Pod> Owned for PinnedHostSlice<T> {
+    const DROP_WAITS: bool = true;
+}

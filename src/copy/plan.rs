@@ -1,0 +1,200 @@
+//! Splits a copy by what its host memory is, and chooses a strategy for each part.
+
+use std::cell::LazyCell;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::shape::{Direction, Rows, Shape};
+use super::strategy::{Ends, Facts, Strategy, Timing};
+use crate::backing::{self, Ask, Lease, Memory, Stretch};
+use crate::gpu::{ByteRange, Gpu};
+use crate::{Error, ErrorKind, Path, Result};
+
+/// From this size on, the driver is asked about every run. Among smaller ones that would cost more
+/// than staging a few that other code has pinned, which is slower but as right.
+const WORTH_ASKING: usize = 1 << 20;
+
+/// A part of a copy that moves in one way.
+pub(super) struct Leg {
+    pub(super) strategy: Strategy,
+    pub(super) path: Path,
+    /// For a DMA, its host addresses are the driver's.
+    pub(super) shape: Shape,
+}
+
+/// Where the two ends of a copy are.
+#[derive(Clone, Copy)]
+pub(super) enum Sides {
+    Hosts,
+    Link(Direction),
+    Devices {
+        src: &'static Gpu,
+        dst: &'static Gpu,
+    },
+}
+
+impl Sides {
+    /// For a copy on a stream of `gpu`.
+    #[inline]
+    pub(super) fn of(gpu: &'static Gpu, src: &ByteRange, dst: &ByteRange) -> Result<Self> {
+        match (src.gpu(gpu), dst.gpu(gpu)) {
+            (None, None) => Ok(Self::Hosts),
+            (Some(src), Some(dst)) => Ok(Self::Devices { src, dst }),
+            (None, Some(device)) => require_own(gpu, device).map(|()| Self::Link(Direction::Up)),
+            (Some(device), None) => require_own(gpu, device).map(|()| Self::Link(Direction::Down)),
+        }
+    }
+}
+
+/// Refuses device memory that work on `queue`'s GPU may not reach.
+#[inline]
+pub(crate) fn require_own(queue: &Gpu, memory: &Gpu) -> Result<()> {
+    let (queue, memory) = (queue.ordinal(), memory.ordinal());
+    if queue == memory {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::InvalidArgument,
+        format_args!(
+            "the device memory is on GPU {memory}, and the queue on GPU {queue}; \
+             use a queue on GPU {memory}"
+        ),
+    ))
+}
+
+pub(super) struct Plan {
+    pub(super) legs: SmallVec<[Leg; 1]>,
+    /// To be held until the copy has ended.
+    pub(super) leases: Vec<Lease>,
+}
+
+type Parts = SmallVec<[(Ends, Shape); 1]>;
+
+impl Plan {
+    /// `is_borrowed` is said of the host end, and `is_busy` of the stream, which is one of `gpu`.
+    #[inline]
+    pub(super) fn new(
+        gpu: &Gpu,
+        sides: Sides,
+        shape: Shape,
+        (timing, is_borrowed): (Timing, bool),
+        is_busy: impl FnOnce() -> bool,
+    ) -> Self {
+        let mut survey = Survey::default();
+        let mut whole = Some(shape);
+        let mut unsplit = |ends| smallvec![(ends, whole.take().expect("it is taken once"))];
+        let parts: Parts = match sides {
+            Sides::Hosts => unsplit(Ends::Hosts),
+            Sides::Devices { src, dst } => unsplit(Ends::Devices {
+                same_context: src.raw() == gpu.raw() && dst.raw() == gpu.raw(),
+            }),
+            Sides::Link(direction) => {
+                survey.split(whole.iter().flat_map(Shape::as_rows), direction)
+            }
+        };
+        let (is_busy, mut legs) = (LazyCell::new(is_busy), SmallVec::new());
+        for (ends, shape) in parts.into_iter().filter(|(_, shape)| shape.size() > 0) {
+            let facts = Facts {
+                ends,
+                size: shape.size(),
+                is_plain_run: shape.contiguous().is_some() && !survey.met_unpinning,
+                timing,
+                is_borrowed,
+            };
+            let strategy = facts.strategy(|| *is_busy);
+            let path = facts.path(strategy);
+            legs.push(Leg {
+                strategy,
+                path,
+                shape,
+            });
+        }
+        // The CPU needs the program's addresses, and one slot does for all the parts.
+        if let Some(index) = legs
+            .iter()
+            .position(|leg: &Leg| leg.path == Path::BusyStream)
+        {
+            let shape = whole.expect("a copy across the link keeps it");
+            legs = smallvec![Leg {
+                shape,
+                ..legs.swap_remove(index)
+            }];
+            survey.leases.clear();
+        }
+        let leases = survey.leases;
+        Self { legs, leases }
+    }
+
+    /// The path of the copy as a whole.
+    #[inline]
+    pub(super) fn path(&self) -> Path {
+        (self.legs.iter()).fold(Path::Empty, |path, leg| path.joined(leg.path))
+    }
+}
+
+/// Classifies the runs of one copy.
+#[derive(Default)]
+struct Survey {
+    /// The latest answer. The next run is often in the same stretch.
+    last: Option<Stretch>,
+    leases: Vec<Lease>,
+    met_unpinning: bool,
+}
+
+impl Survey {
+    #[inline]
+    fn split(&mut self, blocks: impl Iterator<Item = Rows>, direction: Direction) -> Parts {
+        let mut parts = Parts::new();
+        for mut rows in blocks {
+            if rows.count > 1 {
+                parts.push(self.classify_rows(rows, direction));
+                continue;
+            }
+            let run = &mut rows.first;
+            while run.len > 0 {
+                let host = run.host(direction);
+                let stretch = self.stretch_at(host, run.len);
+                let len = run.len.min((stretch.addresses.end - host) as usize);
+                let head = (run.part(0, len)).with_host(direction, stretch.driver_address(host));
+                let ends = Ends::Link(direction, stretch.memory);
+                match parts.iter_mut().find(|part| part.0 == ends) {
+                    Some((_, Shape::Runs(runs))) => runs.push(head),
+                    _ => parts.push((ends, Shape::single(head.src, head.dst, len))),
+                }
+                *run = run.part(len, run.len - len);
+            }
+        }
+        parts
+    }
+
+    /// Rows go direct if one stretch holds them all. Staging is right for any memory.
+    fn classify_rows(&mut self, mut rows: Rows, direction: Direction) -> (Ends, Shape) {
+        let span = rows.host_span(direction);
+        let stretch = self.stretch_at(span.start, (span.end - span.start) as usize);
+        let mut memory = Memory::Pageable;
+        if span.end <= stretch.addresses.end {
+            memory = stretch.memory;
+            rows.first = (rows.first).with_host(direction, stretch.driver_address(span.start));
+        }
+        (Ends::Link(direction, memory), Shape::Rows(rows))
+    }
+
+    /// The stretch that holds `address`, the first of `len` bytes.
+    #[inline]
+    fn stretch_at(&mut self, address: u64, len: usize) -> &Stretch {
+        let after_pageable =
+            (self.last.as_ref()).is_some_and(|last| last.memory == Memory::Pageable);
+        self.last
+            .take_if(|last| after_pageable || !last.addresses.contains(&address));
+        self.last.get_or_insert_with(|| {
+            let ask = match after_pageable && len < WORTH_ASKING {
+                true => Ask::Registry,
+                false => Ask::Driver,
+            };
+            let mut stretch = backing::classify(address, len, ask);
+            self.leases.extend(stretch.lease.take());
+            self.met_unpinning |= stretch.is_being_unpinned;
+            stretch
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! `Queue` and its state. Its public calls are in the layer of that name.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crossbeam::atomic::AtomicCell;
+use cudarc::driver::CudaStream;
+
+use super::dma;
+use super::staging::SLOTS;
+use crate::base::lock;
+use crate::gpu::{Backlog, Call, Fence, Fences, Inspector, Stream};
+use crate::{Path, Result};
+
+/// With more pinned bytes than this in a queue's slots, the next copy waits for the oldest.
+const MOST_SLOT_BYTES: usize = 32 << 20;
+
+/// An ordered line of GPU work on one cudarc stream. Clones are the same queue.
+///
+/// ```no_run
+/// let queue = cuheap::Queue::open(0)?;
+/// let on_gpu = queue.upload(&vec![1.0f32; 1 << 20])?;
+/// let back: Vec<f32> = queue.download(&on_gpu)?;
+/// # Ok::<(), cuheap::Error>(())
+/// ```
+///
+/// No call changes the calling thread's current context.
+///
+/// # Errors
+/// Besides the errors that it lists, any call that queues work or waits can fail with
+/// [`Capturing`](crate::ErrorKind::Capturing) while a graph is being captured on its stream, with
+/// [`NoDriver`](crate::ErrorKind::NoDriver) in a forked child, and with the driver's own error,
+/// which may be that of earlier work. A call that fails leaves nothing running.
+#[derive(Clone)]
+pub struct Queue(Arc<Inner>);
+
+struct Inner {
+    stream: Arc<Stream>,
+    last_path: AtomicCell<Option<Path>>,
+    /// One stream for each chunk of a lane, for streamed copies.
+    chunk_streams: OnceLock<Vec<Stream>>,
+    /// For filling new slices while `stream` is busy. It never waits for another.
+    fill_stream: OnceLock<Stream>,
+    /// Downloads that are finishing in the background, and those that failed there.
+    background: Mutex<Fences>,
+    /// Copies that have pinned memory of their own, by its size.
+    slots: Mutex<Backlog>,
+}
+
+impl Queue {
+    pub(crate) fn new(stream: Arc<CudaStream>) -> Self {
+        let stream = Stream::wrap(stream);
+        dma::load_kernel_if_idle(&stream);
+        Self(Arc::new(Inner {
+            stream,
+            last_path: AtomicCell::new(None),
+            chunk_streams: OnceLock::new(),
+            fill_stream: OnceLock::new(),
+            background: Mutex::default(),
+            slots: Mutex::default(),
+        }))
+    }
+
+    /// The path of the latest copy on this queue.
+    pub fn last_path(&self) -> Option<Path> {
+        self.0.last_path.load()
+    }
+
+    /// The stream that its work is on.
+    #[inline]
+    pub(crate) fn home(&self) -> &Arc<Stream> {
+        &self.0.stream
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn call(&self) -> Result<Call<'_>> {
+        Call::begin(self.home())
+    }
+
+    #[inline]
+    pub(crate) fn inspector(&self) -> Result<&'static Inspector> {
+        Inspector::get(self.home().gpu())
+    }
+
+    /// Runs `fill`, which makes a slice whose contents depend on no queued work.
+    ///
+    /// The default stream must wait for a new slice of an opened queue. Were it filled behind that
+    /// queue's other work, all users of the default stream would wait for that work too.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn call_for_new_slice<R>(&self, fill: impl FnOnce(&Call) -> Result<R>) -> Result<R> {
+        let (call, home) = (self.call()?, self.home());
+        if !home.is_opened() || home.is_idle()? {
+            return fill(&call);
+        }
+        let aside = get_or_try_init(&self.0.fill_stream, || Stream::create(home.gpu()))?;
+        let slice = fill(&Call::begin(aside)?)?;
+        home.wait_for(&aside.fence()?).map(|()| slice)
+    }
+
+    pub(super) fn note_path(&self, path: Path) {
+        self.0.last_path.store(Some(path));
+    }
+
+    /// The downloads that go on after the stream has passed them.
+    pub(crate) fn background(&self) -> &Mutex<Fences> {
+        &self.0.background
+    }
+
+    /// Counts `bytes` as pinned until `fence` passes, and slows a caller that gets far ahead.
+    pub(super) fn pace(&self, fence: Fence, bytes: usize) {
+        let mut slots = lock(&self.0.slots);
+        slots.push(fence, bytes);
+        slots.shrink_to(MOST_SLOT_BYTES);
+    }
+
+    /// The context must be current.
+    pub(super) fn chunk_streams(&self) -> Result<&Vec<Stream>> {
+        let create = |_| Stream::create(self.home().gpu());
+        get_or_try_init(&self.0.chunk_streams, || (0..SLOTS).map(create).collect())
+    }
+}
+
+fn get_or_try_init<T>(cell: &OnceLock<T>, init: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => init().map(|value| cell.get_or_init(|| value)),
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (stream, ordinal) = (self.home().raw(), self.home().gpu().ordinal());
+        write!(f, "Queue(stream {stream:p} on GPU {ordinal})")
+    }
+}

@@ -1,0 +1,270 @@
+//! A staged copy that is queued whole, so that it needs nothing more from its caller.
+//!
+//! Each chunk is a DMA and a stream callback that copies it on the CPU. A callback waits for nothing
+//! and calls no driver function, so it cannot deadlock. The copy is then ordinary stream work: what
+//! cudarc, cuBLAS or a slice's drop puts on the stream afterwards comes after it.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::ring::{self, Lane, SLOTS};
+use super::{Method, copy_on_host, for_each_piece, memcopy, shuttle, workers};
+use crate::copy::dma::{self, Scratch};
+use crate::copy::queue::Queue;
+use crate::copy::shape::{Direction, Tape};
+use crate::copy::strategy::WORTH_SHARING;
+use crate::error::Named;
+use crate::gpu::{Epilogue, Gpu, Stream};
+use crate::{Result, driver};
+
+/// A callback costs the stream some 60 µs, which a smaller chunk does not earn back.
+const SMALLEST_CHUNK: usize = 2 << 20;
+/// The largest chunk of a copy that is queued behind another.
+const SERIES_CHUNK: usize = 8 << 20;
+/// About as much as a core can fetch while a small DMA runs.
+const LONGEST_PREFETCH: usize = 64 << 10;
+/// With this many copies queued on a lane, the next call waits for the oldest.
+const MOST_BACKLOG: usize = 16;
+
+/// Queues `tape` through pinned memory of its own, and does the CPU's half outside the stream's
+/// order: an upload's now, and a download's in `epilogue`. False, with nothing queued, if that memory
+/// cannot be had.
+///
+/// # Safety
+/// No other work conflicts with the host's side from now on. Both sides stay valid, and `scratch`
+/// alive, until `stream` has passed this point and the epilogue has run. The context is current.
+pub(in crate::copy) unsafe fn through_slot(
+    stream: &Stream,
+    tape: Tape,
+    direction: Direction,
+    scratch: &mut Scratch,
+    caller_will_wait: bool,
+    epilogue: &mut Option<Epilogue>,
+) -> Result<bool> {
+    let (all, destination) = (0..tape.len(), tape.contiguous());
+    let Some((slot, slot_on_gpu)) = scratch.pin(all.len()) else {
+        return Ok(false);
+    };
+    let copy = Chunks::new(tape, direction);
+    // SAFETY: the slot is this copy's alone, and the caller orders the host's side.
+    let on_cpu = unsafe { copy.on_cpu(all.clone(), slot) };
+    match direction {
+        Direction::Up => on_cpu(),
+        Direction::Down => *epilogue = Some(Box::new(on_cpu)),
+    }
+    // SAFETY: the caller keeps the device's side and the slot until the stream has passed.
+    unsafe { copy.queue_dma(stream, all, slot_on_gpu, scratch) }?;
+    // The core would otherwise idle while the DMA runs, and then miss the cache on every line.
+    if let (Direction::Down, true, Some(run)) = (direction, caller_will_wait, destination) {
+        memcopy::prefetch_for_writing(run.dst, run.len.min(LONGEST_PREFETCH));
+    }
+    Ok(true)
+}
+
+/// As [`through_slot`], with the CPU's half in a stream callback.
+///
+/// # Safety
+/// The tape's memory stays valid, and `scratch` alive, until `stream` has passed this point. The
+/// context is current.
+pub(in crate::copy) unsafe fn through_slot_in_order(
+    stream: &Stream,
+    tape: Tape,
+    direction: Direction,
+    scratch: &mut Scratch,
+) -> Result<bool> {
+    let all = 0..tape.len();
+    let Some(slot) = scratch.pin(all.len()) else {
+        return Ok(false);
+    };
+    // SAFETY: the caller keeps the tape's memory, and the slot is this copy's alone.
+    unsafe { Chunks::new(tape, direction).queue_chunk(stream, all, slot, scratch) }.map(|()| true)
+}
+
+/// Queues `tape` on `queue`, through a lane. False, with nothing queued, if none is to be had at once.
+///
+/// # Safety
+/// As for [`through_slot_in_order`], on the queue's stream.
+pub(in crate::copy) unsafe fn stream(
+    queue: &Queue,
+    tape: Tape,
+    direction: Direction,
+    scratch: &mut Scratch,
+) -> Result<bool> {
+    let (stream, mut copy) = (queue.home(), Chunks::new(tape, direction));
+    let Some(mut taken) = ring::take_to_stream(stream) else {
+        return Ok(false);
+    };
+    let lane = taken.lane();
+    if !lane.is_free() {
+        lane.backlog.shrink_to(MOST_BACKLOG - 1);
+    }
+    if let Some(last) = lane.backlog.newest() {
+        stream.wait_for(last)?;
+        // In a pipeline, it is the CPU that runs short.
+        copy.method = Method::STREAMING;
+    }
+    // SAFETY: the caller keeps the tape's memory, and the stream is behind the lane's earlier copies.
+    let queued = unsafe { copy.queue_through(lane, queue, scratch) }.and_then(|()| stream.fence());
+    // The lane goes back to the ring before the submission sees an error, so it must be free by then.
+    (lane.backlog).push(queued.inspect_err(|_| drop(stream.synchronize()))?, 1);
+    Ok(true)
+}
+
+/// Queues a copy between two host ranges.
+///
+/// # Safety
+/// Both stay valid and borrowed until `stream` has passed this point.
+pub(in crate::copy) unsafe fn queue_on_host(stream: &Stream, tape: Tape) -> Result<()> {
+    if tape.len() >= WORTH_SHARING {
+        workers::count();
+    }
+    // SAFETY: the callback runs before the stream passes this point, and until then the caller
+    // keeps both ranges.
+    queue_callback(stream, move || unsafe { copy_on_host(&tape) })
+}
+
+struct Chunks {
+    tape: Arc<Tape>,
+    direction: Direction,
+    method: Method,
+}
+
+impl Chunks {
+    fn new(tape: Tape, direction: Direction) -> Self {
+        // A callback must not start threads.
+        if tape.len() >= WORTH_SHARING {
+            workers::count();
+        }
+        Self {
+            method: Method::quickest(direction, tape.len()),
+            tape: Arc::new(tape),
+            direction,
+        }
+    }
+
+    /// The CPU's half of one chunk.
+    ///
+    /// # Safety
+    /// When it is called, the tape's memory and the slot are valid, and this chunk's alone.
+    unsafe fn on_cpu(&self, chunk: Range<usize>, slot: u64) -> impl FnOnce() + Send + use<> {
+        let (tape, direction, method) = (self.tape.clone(), self.direction, self.method);
+        move || {
+            for_each_piece(chunk.clone(), method.workers, |piece| {
+                let place = slot + (piece.start - chunk.start) as u64;
+                // SAFETY: the chunk and the slot are this call's alone, and the pieces are disjoint.
+                unsafe { shuttle(&tape, piece, place, direction, method.stores) };
+            });
+        }
+    }
+
+    /// Gives each slot of the lane a stream of its own, so that one slot's callback runs beside
+    /// another's DMA.
+    ///
+    /// # Safety
+    /// As for [`stream`], and the queue's stream is behind all other uses of the lane.
+    unsafe fn queue_through(
+        &self,
+        lane: &mut Lane,
+        queue: &Queue,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let (stream, len) = (queue.home(), self.tape.len());
+        let slot_size = lane.size / SLOTS;
+        // Behind another copy, this one has no start to speed up, and few chunks cost least.
+        let is_in_series = lane.backlog.newest().is_some();
+        let chunk_size = (if is_in_series {
+            SERIES_CHUNK.min(len / 2)
+        } else {
+            len / 16
+        })
+        .max(SMALLEST_CHUNK)
+        .next_multiple_of(4096)
+        .min(slot_size);
+        // Each chunk takes the next part of its slot, for the reason that the cursor is there.
+        let mut place = |index: usize| {
+            let slot = index % SLOTS;
+            if slot == 0 {
+                let next = lane.cursor + chunk_size;
+                lane.cursor = if next + chunk_size <= slot_size {
+                    next
+                } else {
+                    0
+                };
+            }
+            lane.addresses(slot * slot_size + lane.cursor)
+        };
+        if len <= chunk_size {
+            // SAFETY: the caller keeps the tape's memory, and the stream has the lane to itself.
+            return unsafe { self.queue_chunk(stream, 0..len, place(0), scratch) };
+        }
+        let sides = &queue.chunk_streams()?[..len.div_ceil(chunk_size).min(SLOTS)];
+        let mut fork_and_join = || {
+            let start = stream.fence()?;
+            sides.iter().try_for_each(|side| side.wait_for(&start))?;
+            for (index, offset) in (0..len).step_by(chunk_size).enumerate() {
+                let (side, slot) = (&sides[index % SLOTS], place(index));
+                // SAFETY: the queue's stream joins this one below, and the slot's uses are in order on its stream.
+                unsafe {
+                    self.queue_chunk(side, offset..len.min(offset + chunk_size), slot, scratch)
+                }?;
+            }
+            sides
+                .iter()
+                .try_for_each(|side| stream.wait_for(&side.fence()?))
+        };
+        fork_and_join().inspect_err(|_| sides.iter().for_each(|side| drop(side.synchronize())))
+    }
+
+    /// Queues both halves of one chunk, which passes through the slot at these host and GPU addresses.
+    ///
+    /// # Safety
+    /// As for [`stream`], and the slot is this chunk's until `stream` has passed this point.
+    unsafe fn queue_chunk(
+        &self,
+        stream: &Stream,
+        bytes: Range<usize>,
+        (slot, slot_on_gpu): (u64, u64),
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        // SAFETY: it runs in a callback on the stream, where the slot is this chunk's.
+        let on_cpu = unsafe { self.on_cpu(bytes.clone(), slot) };
+        // SAFETY: the caller keeps the tape's memory and the slot until the stream has passed.
+        let on_link = || unsafe { self.queue_dma(stream, bytes, slot_on_gpu, scratch) };
+        match self.direction {
+            Direction::Up => queue_callback(stream, on_cpu).and_then(|()| on_link()),
+            Direction::Down => on_link().and_then(|()| queue_callback(stream, on_cpu)),
+        }
+    }
+
+    /// # Safety
+    /// As for [`queue_chunk`](Self::queue_chunk).
+    unsafe fn queue_dma(
+        &self,
+        stream: &Stream,
+        bytes: Range<usize>,
+        slot: u64,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let shapes = self.tape.through_slot(bytes, slot, self.direction);
+        // SAFETY: the shapes join the tape's device memory to the slot, and the caller keeps both.
+        (shapes.iter()).try_for_each(|shape| unsafe { dma::direct(stream, shape, scratch) })
+    }
+}
+
+fn queue_callback<F: FnOnce() + Send + 'static>(stream: &Stream, body: F) -> Result<()> {
+    unsafe extern "C" fn call<F: FnOnce()>(data: *mut c_void) {
+        let _no_driver = driver::forbid_on_this_thread();
+        // SAFETY: this is the box made below, and the driver calls back at most once.
+        let (gpu, body) = *unsafe { Box::from_raw(data.cast::<(&Gpu, F)>()) };
+        gpu.unless_dead(body);
+    }
+
+    let data = Box::into_raw(Box::new((stream.gpu(), body)));
+    // SAFETY: `call` takes the box over.
+    let queued = unsafe { sys::cuLaunchHostFunc(stream.raw(), Some(call::<F>), data.cast()) };
+    // SAFETY: after an error nothing was queued, so the box is still ours.
+    (queued.named("cuLaunchHostFunc")).inspect_err(|_| drop(unsafe { Box::from_raw(data) }))
+}

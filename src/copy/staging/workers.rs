@@ -1,0 +1,235 @@
+//! The worker threads. They only copy, and never call the driver.
+//!
+//! An owner posts numbered pieces of work in a slot, and opens them as they become possible. Anyone
+//! takes the next open piece, the owner too, so that no work depends on a worker being there.
+
+use std::hint;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use crossbeam::atomic::AtomicCell;
+
+use super::tally::Tally;
+use crate::config::{self, Key};
+use crate::{base, driver};
+
+/// More threads than this add nothing to what the link carries.
+const MOST_WORKERS: usize = 12;
+/// Long enough to span the gaps within a copy, and between those of a loop.
+const SPIN: Duration = Duration::from_micros(300);
+
+/// A job of this size outlasts the waking of the workers.
+const WORTH_WAKING: usize = 2 << 20;
+/// A job that begins this soon after another is taken for one of a series.
+const SERIES_GAP: Duration = Duration::from_millis(1);
+
+type Work<'a> = &'a (dyn Fn(usize) + Sync);
+
+struct Job<'a> {
+    work: Work<'a>,
+    /// The slot's number for piece 0.
+    first: usize,
+}
+
+struct JobSlot {
+    tally: Tally,
+    /// Valid while any piece that has been taken is unfinished.
+    job: AtomicPtr<Job<'static>>,
+    occupied: AtomicBool,
+    /// How many workers the job has a use for. The others leave it alone, and can sleep.
+    wanted: AtomicUsize,
+}
+
+static JOB_SLOTS: [JobSlot; 8] = [const { JobSlot::new() }; 8];
+/// Whether a worker has been woken, and has yet to wake others.
+static WAKING: AtomicBool = AtomicBool::new(false);
+static WORKERS: OnceLock<Vec<Worker>> = OnceLock::new();
+
+struct Worker {
+    /// Set by the worker before it first sleeps.
+    thread: OnceLock<Thread>,
+    asleep: AtomicBool,
+}
+
+impl JobSlot {
+    const fn new() -> Self {
+        Self {
+            tally: Tally::new(
+                AtomicUsize::new(0),
+                AtomicUsize::new(0),
+                AtomicUsize::new(0),
+            ),
+            job: AtomicPtr::new(std::ptr::null_mut()),
+            occupied: AtomicBool::new(false),
+            wanted: AtomicUsize::new(0),
+        }
+    }
+
+    /// Does one piece, if one is open.
+    fn work(&self) -> bool {
+        let Some(claim) = self.tally.take() else {
+            return false;
+        };
+        // SAFETY: the job was posted before the piece was opened, and outlives the piece.
+        let job = unsafe { &*self.job.load(Relaxed) };
+        (job.work)(claim.piece - job.first);
+        true
+    }
+}
+
+/// The owner's handle on a posted job. Dropping it withdraws the pieces that nobody has taken, and
+/// waits for the rest.
+pub(super) struct Posted<'a> {
+    slot: &'a JobSlot,
+    first: usize,
+}
+
+impl Posted<'_> {
+    /// Lets the first `count` pieces be done.
+    pub(super) fn open(&self, count: usize) {
+        self.slot.tally.open_up_to(self.first + count);
+        // Waking costs microseconds, so the owner lets one worker get up before it wakes another.
+        if !WAKING.load(Relaxed) {
+            wake(self.slot);
+        }
+    }
+
+    /// Does one piece on this thread, if one is open.
+    pub(super) fn help(&self) -> bool {
+        self.slot.work()
+    }
+}
+
+impl Drop for Posted<'_> {
+    fn drop(&mut self) {
+        let mut pause = Pause::default();
+        self.slot.tally.close(|| pause.briefly());
+        self.slot.occupied.store(false, Release);
+    }
+}
+
+/// How many of `wanted` workers to ask for on a job of `size` bytes. A sleeping core takes longer to
+/// wake than a small job takes, so such a job goes alone, unless it looks like one of a series.
+pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
+    static LAST_JOB: AtomicCell<Option<Instant>> = AtomicCell::new(None);
+    let now = Instant::now();
+    let is_in_series = LAST_JOB
+        .swap(Some(now))
+        .is_some_and(|last| now - last < SERIES_GAP);
+    let is_awake = |worker: &Worker| !worker.asleep.load(Relaxed);
+    let has_help = WORKERS
+        .get()
+        .and_then(|all| all.first())
+        .is_some_and(is_awake);
+    if size >= WORTH_WAKING || is_in_series || has_help {
+        wanted
+    } else {
+        0
+    }
+}
+
+/// Offers `work` to as many as `wanted` workers while `body` runs.
+pub(super) fn post<R>(work: Work, wanted: usize, body: impl FnOnce(&Posted) -> R) -> R {
+    count();
+    let unshared = JobSlot::new();
+    let free = JOB_SLOTS
+        .iter()
+        .find(|slot| !slot.occupied.swap(true, Acquire));
+    let slot = free.unwrap_or(&unshared);
+    let first = slot.tally.end();
+    let job = Job { work, first };
+    slot.job.store((&raw const job).cast_mut().cast(), Relaxed);
+    slot.wanted.store(wanted, Relaxed);
+    body(&Posted { slot, first })
+}
+
+/// Calls `work` on `0..pieces`, on as many threads as are free.
+pub(super) fn for_each(pieces: usize, wanted: usize, work: Work) {
+    post(work, wanted, |posted| {
+        posted.open(pieces);
+        while posted.help() {}
+    });
+}
+
+/// The number of workers, which the first call starts. A quarter of the cores, and at least the
+/// caller's, are left to the program.
+pub(super) fn count() -> usize {
+    let start = || {
+        let spare_cores = config::machine::cpus() * 3 / 4;
+        let count = config::settings().fix(Key::CopyThreads).copy_threads();
+        let spawn = |rank| {
+            let (thread, asleep) = (OnceLock::new(), AtomicBool::new(false));
+            base::thread::spawn(c"cuheap-copy", move || help(rank))
+                .then_some(Worker { thread, asleep })
+        };
+        // Without a worker, the owners do its share.
+        (0..count.unwrap_or(spare_cores.min(MOST_WORKERS)))
+            .map_while(spawn)
+            .collect()
+    };
+    WORKERS.get_or_init(start).len()
+}
+
+/// Wakes one worker if there is work for it. Each wakes two more, which spares the owner.
+fn wake(slot: &JobSlot) {
+    let mut wanted = WORKERS.wait().iter().take(slot.wanted.load(Relaxed));
+    let rouse = |worker: &&Worker| {
+        worker.asleep.load(Relaxed)
+            && slot.tally.backlog() > 1
+            && worker.asleep.swap(false, Relaxed)
+    };
+    if let Some(worker) = wanted.find(rouse) {
+        WAKING.store(true, Relaxed);
+        worker.thread.wait().unpark();
+    }
+}
+
+fn help(rank: usize) {
+    let _no_driver = driver::forbid_on_this_thread();
+    let Worker { thread, asleep } = &WORKERS.wait()[rank];
+    thread.get_or_init(thread::current);
+    let slots = || {
+        let wants_help =
+            move |slot: &&JobSlot| slot.occupied.load(Relaxed) && rank < slot.wanted.load(Relaxed);
+        JOB_SLOTS.iter().filter(wants_help)
+    };
+    loop {
+        let mut last_work = Instant::now();
+        let mut pause = Pause::default();
+        while last_work.elapsed() < SPIN {
+            // One piece from each slot in turn shares the workers fairly.
+            if slots().filter(|slot| slot.work()).count() > 0 {
+                (last_work, pause) = (Instant::now(), Pause::default());
+            } else {
+                pause.briefly();
+            }
+        }
+        // Work that is opened just before this is missed, which costs its owner only some help.
+        asleep.store(true, Relaxed);
+        thread::park();
+        asleep.store(false, Relaxed);
+        WAKING.store(false, Relaxed);
+        if let Some(slot) = slots().max_by_key(|slot| slot.tally.backlog()) {
+            wake(slot);
+            wake(slot);
+        }
+    }
+}
+
+/// A wait of microseconds, which gives way when the cores are all taken.
+#[derive(Default)]
+pub(super) struct Pause(u32);
+
+impl Pause {
+    pub(super) fn briefly(&mut self) {
+        self.0 += 1;
+        if self.0.is_multiple_of(32) {
+            thread::yield_now();
+        } else {
+            (0..8).for_each(|_| hint::spin_loop());
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! How a copy moves: a pure function of what its ends are.
+
+use super::shape::Direction;
+use crate::Path;
+use crate::backing::Memory;
+
+/// The driver takes a pageable source of up to this size at once, however busy the stream is.
+const DRIVER_TAKES_AT_ONCE: usize = 64 << 10;
+/// Below this size, one thread copies as quickly as it could share the work out.
+pub(super) const WORTH_SHARING: usize = 256 << 10;
+/// An asynchronous copy of up to this size has pinned memory of its own rather than a lane.
+const LARGEST_SLOT: usize = 1 << 20;
+/// cudarc's upload of up to this size does not wait for its stream, so ours must not.
+const LARGEST_EARLY_RETURN: usize = 2 << 20;
+/// From this size, queueing every chunk of a download would take the caller too long.
+const SMALLEST_SNAPSHOT: usize = 128 << 20;
+
+/// When a copy returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Timing {
+    /// Once a host destination has the bytes, and borrowed memory is finished with.
+    Blocking,
+    /// At once, with a fence, until which the caller keeps borrowed memory.
+    Queued,
+}
+
+/// The two ends of a copy, or of a part of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ends {
+    Hosts,
+    Devices { same_context: bool },
+    Link(Direction, Memory),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Strategy {
+    /// The caller and the workers copy between host ranges, now.
+    Memcpy,
+    /// A stream callback does the same.
+    MemcpyInOrder,
+    /// The GPU reaches both ends.
+    Dma,
+    /// The same, between two contexts.
+    Peer,
+    /// A DMA, and a prefetch of the managed end.
+    Managed,
+    /// The driver stages a pageable source, and has read it when it returns.
+    Driver,
+    /// Through pinned memory of the copy's own. The caller fills it before the DMA, or whoever first
+    /// waits for the copy empties it afterwards, which saves a callback's 60 µs.
+    Slot,
+    /// The same by a stream callback, for a host end that other queued work may use.
+    SlotInOrder,
+    /// Through a lane, driven by the caller, who first waits for the stream.
+    Pipeline,
+    /// Through a lane, by DMAs and stream callbacks that are all queued at once.
+    Streamed,
+    /// A copy within the GPU, which a background job then downloads.
+    Snapshot,
+}
+
+/// What the choice depends on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Facts {
+    pub(super) ends: Ends,
+    pub(super) size: usize,
+    /// Whether it is one run, of memory that the driver takes for what `ends` says.
+    pub(super) is_plain_run: bool,
+    pub(super) timing: Timing,
+    /// Whether the host end has no tracker. Nothing else then uses it until the copy is over.
+    pub(super) is_borrowed: bool,
+}
+
+impl Facts {
+    /// `is_busy` tells whether the stream has work. It costs a driver call, so it is asked last.
+    #[inline]
+    pub(super) fn strategy(self, is_busy: impl Fn() -> bool) -> Strategy {
+        use {Direction::*, Strategy::*, Timing::*};
+
+        let Self { size, timing, .. } = self;
+        // The driver's copy costs microseconds for each run.
+        let suits_driver = |most: usize| size <= most && self.is_plain_run;
+        let (direction, memory) = match self.ends {
+            Ends::Hosts if timing == Blocking => return Memcpy,
+            Ends::Hosts => return MemcpyInOrder,
+            Ends::Devices { same_context: true } => return Dma,
+            Ends::Devices { .. } => return Peer,
+            Ends::Link(direction, memory) => (direction, memory),
+        };
+        let may_return_early = size <= LARGEST_EARLY_RETURN;
+        match (timing, direction, memory) {
+            (Blocking, Up, Memory::Pageable) if suits_driver(DRIVER_TAKES_AT_ONCE) => Driver,
+            (Blocking, Up, Memory::Pageable) if may_return_early && is_busy() => Slot,
+            (Blocking, Up, Memory::Pageable) if suits_driver(WORTH_SHARING - 1) => Driver,
+            (Blocking, Down, Memory::Pageable) if size < WORTH_SHARING => Slot,
+            (Blocking, _, Memory::Pageable) => Pipeline,
+
+            (Queued, Down, Memory::Pageable) if size >= SMALLEST_SNAPSHOT && self.is_plain_run => {
+                Snapshot
+            }
+            (Queued, _, Memory::Pageable) if size > LARGEST_SLOT => Streamed,
+            (Queued, _, Memory::Pageable) if !self.is_borrowed => SlotInOrder,
+            (Queued, Up, Memory::Pageable) if suits_driver(DRIVER_TAKES_AT_ONCE) => Driver,
+            (Queued, _, Memory::Pageable) => Slot,
+
+            (Blocking, Up, _) if self.is_borrowed && may_return_early && is_busy() => Slot,
+            (_, _, Memory::Managed) => Managed,
+            _ => Dma,
+        }
+    }
+
+    /// What users are told of `strategy`.
+    #[inline]
+    pub(super) fn path(self, strategy: Strategy) -> Path {
+        match (self.ends, strategy) {
+            (Ends::Hosts, _) => Path::HostToHost,
+            (Ends::Devices { .. }, Strategy::Peer) => Path::BetweenGpus,
+            (Ends::Devices { .. }, _) => Path::SameGpu,
+            (_, Strategy::Driver) => Path::Small,
+            (Ends::Link(_, Memory::Pageable), _) => Path::Pageable,
+            (_, Strategy::Slot) => Path::BusyStream,
+            (Ends::Link(_, Memory::Managed), _) => Path::Managed,
+            (Ends::Link(_, Memory::TwinHeap), _) => Path::TwinMapped,
+            (Ends::Link(_, Memory::Pinned), _) => Path::Pinned,
+            (Ends::Link(..), _) => Path::PinnedElsewhere,
+        }
+    }
+}

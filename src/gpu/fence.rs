@@ -1,0 +1,291 @@
+//! The end of a piece of queued work.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUresult};
+
+use super::context::{EventKind, Gpu};
+use crate::Result;
+use crate::base::lock;
+use crate::driver::{self, RelaxedCapture};
+use crate::error::Named;
+
+/// Numbers the fences of one stream. The stream runs in order, so when one is seen to have passed,
+/// all the earlier ones have, and nobody need ask the driver about them.
+#[derive(Default)]
+pub(super) struct Timeline {
+    issued: AtomicU64,
+    passed: AtomicU64,
+}
+
+impl Timeline {
+    /// Runs `wait`, which waits for the whole stream, and so passes the fences issued before it.
+    pub(super) fn drain(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        let issued = self.issued.load(Ordering::Acquire);
+        wait().map(|()| _ = self.passed.fetch_max(issued, Ordering::Release))
+    }
+}
+
+/// Passes when some work has ended. Cloning and dropping make no driver call.
+#[derive(Clone)]
+pub(crate) struct Fence(Arc<Signal>);
+
+enum Signal {
+    Event(Event),
+    /// Set by the host thread that does the work.
+    Host(OnceLock<Result<()>>),
+    /// Work on the GPU, and a last step on the host that whoever first sees its end takes.
+    Then(Fence, Mutex<Option<Epilogue>>, OnceLock<Result<()>>),
+}
+
+/// The last step of some work, which needs the CPU.
+pub(crate) type Epilogue = Box<dyn FnOnce() + Send>;
+
+/// Keeps alive an event that other code records.
+pub(super) trait ForeignEvent: Send + Sync {
+    fn handle(&self) -> sys::CUevent;
+    /// Fails if the event may not have been recorded when it should have been.
+    fn check(&self) -> Result<()>;
+}
+
+enum EventOwner {
+    Pool(EventKind),
+    Foreign(Arc<dyn ForeignEvent>),
+}
+
+struct Event {
+    handle: usize,
+    gpu: &'static Gpu,
+    owner: EventOwner,
+    /// The number is drawn after the work was queued, and before the event is recorded. So an event
+    /// comes after the work of all lower numbers, even where threads share the stream.
+    position: Option<(Arc<Timeline>, u64)>,
+    passed: AtomicBool,
+}
+
+impl Event {
+    fn raw(&self) -> sys::CUevent {
+        self.handle as sys::CUevent
+    }
+
+    fn query(&self) -> CUresult {
+        // SAFETY: `owner` keeps the event alive.
+        unsafe { sys::cuEventQuery(self.raw()) }
+    }
+
+    #[inline]
+    fn has_passed(&self) -> bool {
+        match &self.position {
+            Some((timeline, number)) => timeline.passed.load(Ordering::Acquire) >= *number,
+            None => self.passed.load(Ordering::Acquire),
+        }
+    }
+
+    /// Asks the driver by `call` whether the work has ended. After an error, it has.
+    fn ask(&self, name: &'static str, call: impl FnOnce() -> CUresult) -> Result<bool> {
+        if self.has_passed() {
+            return Ok(true);
+        }
+        if !driver::usable() {
+            return Err(driver::out_of_reach());
+        }
+        if let EventOwner::Foreign(owner) = &self.owner {
+            owner.check()?;
+        }
+        let _relaxed = RelaxedCapture::enter();
+        let answer = call();
+        match answer {
+            CUresult::CUDA_ERROR_NOT_READY => return Ok(false),
+            CUresult::CUDA_SUCCESS => {}
+            _ => self.gpu.outlast(name, || self.query())?,
+        }
+        match &self.position {
+            Some((timeline, number)) => _ = timeline.passed.fetch_max(*number, Ordering::Release),
+            None => self.passed.store(true, Ordering::Release),
+        }
+        answer.named(name).map(|()| true)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // In a forked child, the pool's lock may belong to a thread that is not there.
+        if let (EventOwner::Pool(kind), true) = (&self.owner, driver::usable()) {
+            self.gpu.return_event(self.raw(), *kind);
+        }
+    }
+}
+
+impl Fence {
+    /// A fence behind the work on `stream`, a live stream of `gpu`, which must be current.
+    pub(super) fn record(
+        gpu: &'static Gpu,
+        stream: sys::CUstream,
+        timeline: Option<&Arc<Timeline>>,
+    ) -> Result<Self> {
+        let (handle, kind) = gpu.take_event()?;
+        let next = |timeline: &Timeline| timeline.issued.fetch_add(1, Ordering::AcqRel) + 1;
+        let event = Event {
+            handle: handle as usize,
+            gpu,
+            owner: EventOwner::Pool(kind),
+            position: timeline.map(|timeline| (timeline.clone(), next(timeline))),
+            passed: AtomicBool::new(false),
+        };
+        // SAFETY: both handles are alive and of one context.
+        unsafe { result::event::record(handle, stream) }.named("cuEventRecord")?;
+        Ok(Self(Arc::new(Signal::Event(event))))
+    }
+
+    /// A fence behind the latest record of `event`, which belongs to `gpu`. No driver call.
+    pub(super) fn of_foreign(gpu: &'static Gpu, event: Arc<dyn ForeignEvent>) -> Self {
+        Self(Arc::new(Signal::Event(Event {
+            handle: event.handle() as usize,
+            gpu,
+            owner: EventOwner::Foreign(event),
+            position: None,
+            passed: AtomicBool::new(false),
+        })))
+    }
+
+    /// A fence for work on the host, which must end with [`open`](Self::open).
+    pub(crate) fn on_host() -> Self {
+        Self(Arc::new(Signal::Host(OnceLock::new())))
+    }
+
+    /// A fence for work that has already ended.
+    pub(crate) fn passed() -> Self {
+        Self(Arc::new(Signal::Host(OnceLock::from(Ok(())))))
+    }
+
+    /// A fence that passes once this one has and `epilogue` has run, on the first thread to ask.
+    pub(crate) fn then(self, epilogue: Epilogue) -> Self {
+        let epilogue = Mutex::new(Some(epilogue));
+        Self(Arc::new(Signal::Then(self, epilogue, OnceLock::new())))
+    }
+
+    /// Passes on what was learnt of the first part of a [`then`](Self::then) fence.
+    fn conclude(&self, first_ended: Result<bool>) -> Result<bool> {
+        let Signal::Then(first, epilogue, outcome) = &*self.0 else {
+            return first_ended;
+        };
+        if first_ended == Ok(false) {
+            return Ok(false);
+        }
+        let finish = || {
+            match lock(epilogue).take() {
+                Some(epilogue) if first.has_passed() => epilogue(),
+                // It may own memory that the failed work was using.
+                unrun => std::mem::forget(unrun),
+            }
+            first_ended.map(drop)
+        };
+        outcome.get_or_init(finish).clone().map(|()| true)
+    }
+
+    /// Ends the work of a fence made by [`on_host`](Self::on_host).
+    pub(crate) fn open(&self, outcome: Result<()>) {
+        if let Signal::Host(slot) = &*self.0 {
+            let _ = slot.set(outcome);
+        }
+    }
+
+    /// Whether the work is already known to have ended well. No driver call.
+    #[inline]
+    pub(crate) fn has_passed(&self) -> bool {
+        match &*self.0 {
+            Signal::Event(event) => event.has_passed(),
+            Signal::Host(slot) | Signal::Then(.., slot) => matches!(slot.get(), Some(Ok(()))),
+        }
+    }
+
+    /// Whether the work has ended. After an error it has too, well or not.
+    pub(crate) fn poll(&self) -> Result<bool> {
+        match &*self.0 {
+            Signal::Event(event) => event.ask("cuEventQuery", || event.query()),
+            Signal::Then(first, ..) => self.conclude(first.poll()),
+            Signal::Host(slot) => match slot.get() {
+                Some(outcome) => outcome.clone().map(|()| true),
+                None if driver::usable() => Ok(false),
+                None => Err(driver::out_of_reach()),
+            },
+        }
+    }
+
+    /// Waits for the work. Even after an error, it is no longer running.
+    pub(crate) fn wait(&self) -> Result<()> {
+        match &*self.0 {
+            Signal::Event(event) => {
+                // SAFETY: the event's owner keeps it alive.
+                let wait = || unsafe { sys::cuEventSynchronize(event.raw()) };
+                event.ask("cuEventSynchronize", wait).map(drop)
+            }
+            Signal::Then(first, ..) => self.conclude(first.wait().map(|()| true)).map(drop),
+            Signal::Host(slot) => self.poll().and_then(|_| slot.wait().clone()),
+        }
+    }
+
+    #[inline]
+    fn position(&self) -> Option<&(Arc<Timeline>, u64)> {
+        match &*self.0 {
+            Signal::Event(event) => event.position.as_ref(),
+            Signal::Host(_) | Signal::Then(..) => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_on(&self, timeline: &Arc<Timeline>) -> bool {
+        (self.position()).is_some_and(|(own, _)| Arc::ptr_eq(own, timeline))
+    }
+
+    /// Whether it is sure to pass no earlier than `other`, being later on the same stream.
+    #[inline]
+    pub(super) fn follows(&self, other: &Self) -> bool {
+        (self.position().zip(other.position()))
+            .is_some_and(|(this, other)| Arc::ptr_eq(&this.0, &other.0) && this.1 >= other.1)
+    }
+
+    /// Whether a stream can wait for this fence by itself.
+    pub(super) fn is_event(&self) -> bool {
+        matches!(*self.0, Signal::Event(_))
+    }
+
+    /// Puts later work on `stream`, a live stream of the current context, behind this fence.
+    /// A stream cannot wait for the host, so for work on the host it is the caller who waits.
+    pub(super) fn hold_back(&self, stream: sys::CUstream) -> Result<()> {
+        match &*self.0 {
+            Signal::Event(event) if !event.has_passed() => {
+                if let EventOwner::Foreign(owner) = &event.owner {
+                    owner.check()?;
+                }
+                wait_for_event(stream, event.raw())
+            }
+            _ => self.wait(),
+        }
+    }
+}
+
+/// Puts later work on `stream` behind the latest record of `event`. Both must be alive.
+#[inline]
+pub(super) fn wait_for_event(stream: sys::CUstream, event: sys::CUevent) -> Result<()> {
+    // SAFETY: the callers in this layer hold the owners of both handles.
+    unsafe { sys::cuStreamWaitEvent(stream, event, 0) }.named("cuStreamWaitEvent")
+}
+
+/// Records `event` on `stream` so that it goes on standing for its earlier record too. Both must be
+/// alive and of the current context.
+pub(super) fn extend_event(stream: sys::CUstream, event: sys::CUevent) -> Result<()> {
+    // Two threads that both waited before either recorded would lose one record.
+    static EXTENDING: Mutex<()> = Mutex::new(());
+    let _alone = lock(&EXTENDING);
+    wait_for_event(stream, event)?;
+    record_event(stream, event)
+}
+
+/// Records `event` on `stream`. Both must be alive and of the current context.
+pub(super) fn record_event(stream: sys::CUstream, event: sys::CUevent) -> Result<()> {
+    // SAFETY: the callers in this layer hold the owners of both handles.
+    unsafe { sys::cuEventRecord(event, stream) }.named("cuEventRecord")
+}

@@ -1,0 +1,172 @@
+//! Pending fences by address range. An access costs only what it overlaps, however many others are
+//! outstanding.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::fence::Fence;
+use super::fences::Fences;
+
+/// The driver is not asked about a map with fewer intervals than this.
+const FEW: usize = 8;
+
+/// What work does to memory. Two reads do not conflict; any other pair does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    Read = 1,
+    Write = 2,
+}
+
+/// Bytes that all have the same pending work.
+#[derive(Clone)]
+struct Interval {
+    end: u64,
+    write: Option<Fence>,
+    /// Each comes after `write`.
+    reads: Fences,
+}
+
+impl Interval {
+    fn new(end: u64, access: Access, fence: &Fence) -> Self {
+        let (write, reads) = Default::default();
+        let mut interval = Self { end, write, reads };
+        interval.add(access, fence);
+        interval
+    }
+
+    #[inline]
+    fn add(&mut self, access: Access, fence: &Fence) {
+        match access {
+            Access::Read => self.reads.insert_and_prune(fence),
+            Access::Write => (self.write, self.reads) = (Some(fence.clone()), Fences::default()),
+        }
+    }
+
+    /// Forgets the fences that `has_ended` picks, and tells whether any is left.
+    fn prune(&mut self, has_ended: impl Fn(&Fence) -> bool) -> bool {
+        self.write.take_if(|fence| has_ended(fence));
+        self.reads.retain(|fence| !has_ended(fence));
+        self.write.is_some() || !self.reads.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Intervals {
+    /// By first address. No two overlap.
+    by_start: BTreeMap<u64, Interval>,
+    /// How many of them have a write.
+    writes: usize,
+    /// How many were left when the driver was last asked about them all.
+    left_by_poll: usize,
+}
+
+impl Intervals {
+    /// The strongest access that is pending anywhere.
+    pub(super) fn strongest(&self) -> Option<Access> {
+        match self.writes {
+            0 => (!self.by_start.is_empty()).then_some(Access::Read),
+            _ => Some(Access::Write),
+        }
+    }
+
+    #[inline]
+    fn overlapping(&self, bytes: &Range<u64>) -> impl Iterator<Item = (&u64, &Interval)> {
+        let before_end = self.by_start.range(..bytes.end).rev();
+        before_end.take_while(|(_, interval)| interval.end > bytes.start)
+    }
+
+    /// Calls `visit` on the work that conflicts with `access` to `bytes`, which is not empty.
+    #[inline]
+    pub(super) fn for_each_conflict(
+        &self,
+        bytes: &Range<u64>,
+        access: Access,
+        mut visit: impl FnMut(&Fence),
+    ) {
+        for (_, interval) in self.overlapping(bytes) {
+            interval.write.iter().for_each(&mut visit);
+            if access == Access::Write {
+                interval.reads.iter().for_each(&mut visit);
+            }
+        }
+    }
+
+    /// Remembers `fence`, whose work was ordered after what it conflicts with.
+    #[inline]
+    pub(super) fn add(&mut self, bytes: Range<u64>, access: Access, fence: &Fence) {
+        match self.by_start.get_mut(&bytes.start) {
+            Some(same) if same.end == bytes.end => {
+                self.writes += usize::from(access == Access::Write && same.write.is_none());
+                same.add(access, fence);
+            }
+            _ => self.add_across(bytes, access, fence),
+        }
+    }
+
+    fn add_across(&mut self, bytes: Range<u64>, access: Access, fence: &Fence) {
+        // Asking the driver only when the map has doubled keeps the cost constant.
+        if self.by_start.len() >= FEW.max(2 * self.left_by_poll) {
+            self.prune(0..u64::MAX, |fence| fence.poll() == Ok(true));
+            self.left_by_poll = self.by_start.len();
+        }
+        // A write replaces all that it covers. A read joins it, but for the reads that it follows
+        // anyway: their intervals fall away, which keeps the map from staying in fragments.
+        let mut done = bytes.start;
+        for (start, mut old) in self.cut_out(&bytes) {
+            old.reads.retain(|read| !fence.follows(read));
+            if access == Access::Read && old.prune(Fence::has_passed) {
+                self.insert(done, Interval::new(start, access, fence));
+                done = old.end;
+                old.add(access, fence);
+                self.insert(start, old);
+            }
+        }
+        self.insert(done, Interval::new(bytes.end, access, fence));
+    }
+
+    /// Forgets the fences that `has_ended` picks, in the intervals that overlap `bytes`.
+    pub(super) fn prune(&mut self, bytes: Range<u64>, has_ended: impl Fn(&Fence) -> bool) {
+        let Some((&first, _)) = self.overlapping(&bytes).last() else {
+            return;
+        };
+        let is_spent = |_: &u64, interval: &mut Interval| {
+            let had_write = interval.write.is_some();
+            let is_pending = interval.prune(&has_ended);
+            self.writes -= usize::from(had_write && interval.write.is_none());
+            !is_pending
+        };
+        (self.by_start.extract_if(first..bytes.end, is_spent)).for_each(drop);
+        self.left_by_poll = self.left_by_poll.min(self.by_start.len());
+    }
+
+    /// A copy of the intervals that overlap `bytes`.
+    pub(super) fn of_part(&self, bytes: &Range<u64>) -> Self {
+        let mut part = Self::default();
+        (self.overlapping(bytes))
+            .for_each(|(&start, interval)| part.insert(start, interval.clone()));
+        part
+    }
+
+    fn insert(&mut self, start: u64, interval: Interval) {
+        if start < interval.end {
+            self.writes += usize::from(interval.write.is_some());
+            self.by_start.insert(start, interval);
+        }
+    }
+
+    /// Removes what lies within `bytes`, in order. Intervals that cross either end are cut there.
+    fn cut_out(&mut self, bytes: &Range<u64>) -> Vec<(u64, Interval)> {
+        for edge in [bytes.start, bytes.end] {
+            if let Some((_, crossing)) = self.by_start.range_mut(..edge).next_back()
+                && crossing.end > edge
+            {
+                let tail = crossing.clone();
+                crossing.end = edge;
+                self.insert(edge, tail);
+            }
+        }
+        let within: Vec<_> = (self.by_start.extract_if(bytes.clone(), |_, _| true)).collect();
+        self.writes -= within.iter().filter(|(_, old)| old.write.is_some()).count();
+        within
+    }
+}

@@ -1,0 +1,34 @@
+//! The ordering core: which queued work uses which bytes, and how later work comes after it.
+//!
+//! All work that cuheap queues passes through [`Call::submit`], with the [`ByteRange`]s that it
+//! touches. A range names its tracker: a box's [`Uses`], or the events and stream of a cudarc
+//! `slice`. Work that cudarc queues on a box is a `loan` in its `Uses`.
+
+mod call;
+mod context;
+mod fence;
+mod fences;
+mod intervals;
+mod loan;
+mod memory;
+mod observe;
+mod per_gpu;
+mod range;
+mod slice;
+mod stream;
+mod uses;
+pub(crate) mod watcher;
+
+pub(crate) use call::{Call, Ending, Work};
+pub(crate) use context::{Bound, Gpu};
+pub(crate) use fence::{Epilogue, Fence};
+pub(crate) use fences::{Backlog, Fences};
+pub(crate) use loan::Borrower;
+pub(crate) use memory::{DeviceMemory, new_slice};
+pub(crate) use observe::{Clock, Note};
+pub(crate) use per_gpu::PerGpu;
+pub(crate) use range::Tracker;
+pub use range::{Access, ByteRange};
+pub use slice::Inspector;
+pub(crate) use stream::Stream;
+pub(crate) use uses::Uses;

@@ -1,0 +1,97 @@
+//! Making a queue, and waiting for one.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use crate::base::lock;
+use crate::copy::Queue;
+use crate::error::Named;
+use crate::gpu::Gpu;
+use crate::{Result, driver};
+
+impl Queue {
+    /// A queue on a new stream of GPU `ordinal`. The cudarc slices that it makes belong to the
+    /// default stream, which orders them with whatever other cudarc objects the program has.
+    ///
+    /// # Errors
+    /// [`NoDriver`](crate::ErrorKind::NoDriver) or [`NoDevice`](crate::ErrorKind::NoDevice).
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Self::on_new_stream(Gpu::open(ordinal)?)
+    }
+
+    /// Another queue, on a new stream of the same context, whose work can overlap this one's.
+    ///
+    /// # Errors
+    /// The driver's, if it makes no stream.
+    pub fn sibling(&self) -> Result<Self> {
+        Self::on_new_stream(self.context())
+    }
+
+    fn on_new_stream(context: &Arc<CudaContext>) -> Result<Self> {
+        let _bound = Gpu::of(context).bind()?;
+        Ok(Self::new(context.new_stream().named("cuStreamCreate")?))
+    }
+
+    /// The cudarc stream. Work put on it comes after everything queued here so far.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        self.home().cudarc()
+    }
+
+    /// The cudarc context, for loading modules.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.stream().context()
+    }
+
+    /// The GPU that it runs on.
+    pub fn ordinal(&self) -> usize {
+        self.context().ordinal()
+    }
+
+    /// Waits for all the work queued so far.
+    ///
+    /// # Errors
+    /// That of the work, if any failed.
+    pub fn synchronize(&self) -> Result<()> {
+        let call = self.call()?;
+        let background = lock(self.background()).clone();
+        let outcome = call.stream().synchronize().and(background.wait());
+        if !background.is_empty() {
+            lock(self.background()).retain(|fence| fence.poll() == Ok(false));
+        }
+        outcome
+    }
+
+    /// Whether all the work queued so far has ended.
+    ///
+    /// # Errors
+    /// That of the work, if any failed.
+    pub fn is_idle(&self) -> Result<bool> {
+        Ok(self.call()?.stream().is_idle()? & lock(self.background()).poll()?)
+    }
+
+    /// Puts this queue's later work behind all that `other` has queued so far. The host does not
+    /// wait.
+    ///
+    /// # Errors
+    /// Those of [`Queue`], for either queue.
+    pub fn wait_for(&self, other: &Queue) -> Result<()> {
+        let fence = other.call()?.stream().fence()?;
+        self.call()?.stream().wait_for(&fence)
+    }
+}
+
+/// A queue on a stream that the program already has: default, per-thread or created.
+impl From<Arc<CudaStream>> for Queue {
+    fn from(stream: Arc<CudaStream>) -> Self {
+        // The stream shows that there is a driver. This arms the hooks for exit and fork.
+        let _ = driver::start();
+        Self::new(stream)
+    }
+}
+
+impl From<&Arc<CudaStream>> for Queue {
+    fn from(stream: &Arc<CudaStream>) -> Self {
+        stream.clone().into()
+    }
+}
