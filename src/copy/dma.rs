@@ -138,7 +138,7 @@ pub(super) fn load_kernel_if_idle(stream: &Stream) {
     };
     if KERNELS.get(stream.gpu()).is_none()
         && let Ok(_call) = Call::begin(stream)
-        && stream.is_idle() == Ok(true)
+        && !stream.is_busy()
         && Stream::defaults_are_idle()
     {
         let _ = KERNELS.get_or_try_init(stream.gpu(), load);

@@ -112,10 +112,15 @@ impl Gpu {
     /// Another cudarc object for this context, which the program never sees.
     pub(super) fn private_context(&self) -> Result<&'static Arc<CudaContext>> {
         let _bound = self.bind()?;
-        let device = self.context().cu_device();
-        // SAFETY: the handles belong together. The object is leaked, so it never destroys them.
-        let context = unsafe { CudaContext::from_raw_context(self.ordinal(), device, self.raw()) };
-        Ok(Box::leak(Box::new(context.named("cuDeviceGetAttribute")?)))
+        let (ordinal, device) = (self.ordinal(), self.context().cu_device());
+        let context = match self.context().is_primary() {
+            true => CudaContext::new(ordinal),
+            // SAFETY: the handles belong together. The object is leaked, so it never destroys them.
+            false => unsafe { CudaContext::from_raw_context(ordinal, device, self.raw()) },
+        };
+        Ok(Box::leak(Box::new(
+            context.named("cuDevicePrimaryCtxRetain")?,
+        )))
     }
 
     pub(crate) fn default_stream(&self) -> &Arc<CudaStream> {

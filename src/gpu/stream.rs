@@ -124,6 +124,14 @@ impl Stream {
         is_idle(self.raw())
     }
 
+    /// Whether new work may have to wait. An idle per-thread stream still follows the default one.
+    pub(crate) fn is_busy(&self) -> bool {
+        match self.raw() {
+            Self::PER_THREAD => !Self::defaults_are_idle(),
+            _ => self.is_idle() != Ok(true),
+        }
+    }
+
     /// Whether the default and per-thread streams of the current context are known to have no work.
     pub(crate) fn defaults_are_idle() -> bool {
         is_capturing(Self::DEFAULT) == Ok(false) && is_idle(Self::DEFAULT) == Ok(true)

@@ -212,6 +212,7 @@ fn present_data_costs_one_event_and_no_other_work() {
         (0..3).try_for_each(|_| launch())?;
         let bookkeeping = [
             "cuCtxGetCurrent",
+            "cuCtxGetFlags",
             "cuCtxSetCurrent",
             "cuThreadExchangeStreamCaptureMode",
             "cuStreamIsCapturing",

@@ -168,7 +168,7 @@ fn a_box_can_be_entered_and_its_end_is_seen() {
         queue.enter(copy_in(&old))?;
         add(queue, &mut old, 100, 1)?;
         assert_eq!((old[0], sum(queue, &old)?), (1, 200));
-        let address = old.as_ptr();
+        let address = old[..].as_ptr();
         drop(old);
         assert!(!queue.is_present(&again_at(address, || Pinned::from_slice(&[5u32; 100]))));
         Ok(())

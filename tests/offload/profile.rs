@@ -45,7 +45,7 @@ fn work_is_counted_under_the_users_line() {
             (2, Activity::Download, Cause::Update, 40, staged),
             (3, Activity::Upload, Cause::Implicit, 16, small),
             (3, Activity::Launch, Cause::Explicit, 0, None),
-            (3, Activity::Download, Cause::Implicit, 16, small),
+            (3, Activity::Download, Cause::Implicit, 16, staged),
         ];
         assert_eq!(rows.collect::<Vec<_>>(), expected);
         assert!(report.entries[0].gigabytes_per_second().is_some());

@@ -174,16 +174,22 @@ fn the_pinned_limit_refuses_a_try_at_once() {
 }
 
 #[test]
-fn a_full_gpu_refuses_an_unwritten_box_at_once() {
+fn a_full_gpu_answers_for_an_unwritten_box_at_once() {
     alone_with(&[SIMULATED], || {
         let (queue, busy) = (queue(), queue());
         sim::set_device_bytes(64 * MIB);
         let take = || Device::<[u8]>::unwritten(&queue, 40 * MIB);
-        let (dropped, mut pinned) = (take().unwrap(), Pinned::<[u8]>::zeroed(LEN));
+        let (mut dropped, mut pinned) = (take().unwrap(), Pinned::<[u8]>::zeroed(LEN));
+        queue.copy(&[1; LEN], &mut dropped.view_mut(..LEN)).unwrap();
         let gate = Gate::on(busy.stream());
         drop(busy.copy_async(&dropped.view(..LEN), &mut pinned).unwrap());
         drop(dropped);
+        // It gets the dropped box's memory, behind the work that still reads it.
+        let mut taken = at_once!(gate, take()).unwrap();
+        at_once!(gate, queue.copy(&[2; LEN], &mut taken.view_mut(..LEN))).unwrap();
         assert_error(at_once!(gate, take()), ErrorKind::OutOfMemory, &[]);
+        drop(gate);
+        assert_all(&pinned, 1);
     });
 }
 

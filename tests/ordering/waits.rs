@@ -40,6 +40,11 @@ fn key(on: On) -> On {
     if on.joins_default() { On::Default } else { on }
 }
 
+/// Whether work on a slice of `owner` follows and rejoins the default stream.
+fn is_ordered_by_default(owner: On) -> bool {
+    owner.joins_default() || matches!(owner, On::Opened | On::Sibling)
+}
+
 impl Held {
     fn new() -> Self {
         Self {
@@ -72,7 +77,9 @@ impl Held {
         let default = self.holds(On::Default);
         match self.sorts[slot] {
             // A slice is one unit, and a queued read of it counts as a write.
-            Sort::Slice(owner) => self.has_held_work(slot) || (owner.joins_default() && default),
+            Sort::Slice(owner) => {
+                self.has_held_work(slot) || (is_ordered_by_default(owner) && default)
+            }
             _ => (self.slots[slot][part].iter())
                 .any(|it| it.written || (it.read && writes) || (it.follows_default && default)),
         }
@@ -136,7 +143,7 @@ impl Held {
             }
             made = Some(slot);
         }
-        let on_default = |sort| matches!(sort, Sort::Slice(owner) if owner.joins_default());
+        let on_default = |sort| matches!(sort, Sort::Slice(owner) if is_ordered_by_default(owner));
         let makes_default_slice = made.is_some_and(|slot| on_default(sorts_after[slot]));
 
         let (uses, streams) = (step.uses(), self.streams_of(step));

@@ -34,6 +34,8 @@ fn boxes_their_slices_and_memory_pinned_by_others_all_go_direct() {
         ] {
             assert_eq!(kind_of(&host[77]), Kind::Pinned);
             for part in [0..bytes.len(), 3..100, 4097..MIB + 4099] {
+                // Behind the last slice's free, the upload would be staged so as not to wait.
+                queue.synchronize().unwrap();
                 let on_gpu = queue.upload(&host[part.clone()]).unwrap();
                 host[part.clone()].fill(0);
                 queue.copy(&on_gpu, &mut host[part]).unwrap();

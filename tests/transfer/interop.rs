@@ -121,6 +121,10 @@ fn a_device_pointer_on_a_queue_s_stream_does_not_block() {
 #[test]
 fn launches_through_the_builder_are_waited_for() {
     beside_every_stream(|queue, stream| {
+        // The builder records no event on a created stream whose tracking was turned off.
+        if stream.context().is_in_multi_stream_mode() && !stream.context().is_event_tracking() {
+            return;
+        }
         let mut on_gpu = Device::<[u32]>::zeroed(queue, 64).unwrap();
         stall(queue, 2 * BRIEF);
         queue.upload_async(vec![1; 64], &mut on_gpu).unwrap();

@@ -35,7 +35,8 @@ fn helpers_start_on_first_need_and_sleep_when_idle() {
     alone_with(&[("CUHEAP_COPY_THREADS", "3")], || {
         let queue = queue();
         round_trip(&queue, 1, 1000);
-        assert_eq!((helpers(), most_pinned()), (vec![], 0));
+        // A small download takes a slot, in the least that can be pinned, but no lane.
+        assert_eq!((helpers(), most_pinned()), (vec![], 2 * MIB));
         round_trip(&queue, 2, 4 * MIB);
         eventually("three helpers sleep", || helpers() == ['S'; 3]);
     });

@@ -74,7 +74,10 @@ fn a_write_waits_for_every_earlier_reader() {
 fn a_kernel_that_leaves_no_events_is_waited_for() {
     alone_with(&[], || {
         let queue = Origin::Opened.queue();
-        let silent = Origin::ALL.into_iter().filter(|&it| it != Origin::Opened);
+        // A created stream whose tracking was turned off is the program's to order.
+        let is_silent =
+            |it: &_| !matches!(it, Origin::Opened | Origin::Created { tracking: false });
+        let silent = Origin::ALL.into_iter().filter(is_silent);
         for program in silent.map(Origin::queue) {
             let mut slice = queue.upload(&[1u32; 64]).unwrap();
             slow_add(program.stream(), &mut slice, 1);
