@@ -84,7 +84,7 @@ fn run(options: Options) -> Result<ExitCode> {
     if let Some(out) = &options.out {
         ensure!(
             !(needs_gpu && on_simulator()),
-            "the simulator's times are not a GPU's, so --out takes only the allocator group here"
+            "the simulator's times are not a GPU's, so --out takes only the allocator and footprint groups here"
         );
         fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     }

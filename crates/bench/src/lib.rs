@@ -15,7 +15,8 @@ pub mod command;
 pub use harness::Allocator;
 use harness::Worker;
 
-/// The `main` of the worker whose global allocator is `allocator`.
-pub fn work(allocator: Allocator) -> std::process::ExitCode {
-    Worker::serve(allocator, groups::Task::perform)
+/// The `main` of the worker whose global allocator is `allocator`. `trim` asks that allocator to
+/// give back all the memory that it can.
+pub fn work(allocator: Allocator, trim: fn()) -> std::process::ExitCode {
+    Worker::serve(allocator, trim, groups::Task::perform)
 }

@@ -6,5 +6,5 @@ cuheap_support::init!();
 static HEAP: cuheap::Heap = cuheap::Heap::new();
 
 fn main() -> std::process::ExitCode {
-    cuheap_bench::work(cuheap_bench::Allocator::Heap)
+    cuheap_bench::work(cuheap_bench::Allocator::Heap, cuheap::trim)
 }

@@ -5,6 +5,9 @@ cuheap_support::init!();
 #[global_allocator]
 static HEAP: snmalloc_rs::SnMalloc = snmalloc_rs::SnMalloc;
 
+/// snmalloc has no such call.
+fn trim() {}
+
 fn main() -> std::process::ExitCode {
-    cuheap_bench::work(cuheap_bench::Allocator::Snmalloc)
+    cuheap_bench::work(cuheap_bench::Allocator::Snmalloc, trim)
 }

@@ -7,5 +7,5 @@ cuheap_support::init!();
 static HEAP: cuheap::Heap = unsafe { cuheap::Heap::driver_visible() };
 
 fn main() -> std::process::ExitCode {
-    cuheap_bench::work(cuheap_bench::Allocator::Visible)
+    cuheap_bench::work(cuheap_bench::Allocator::Visible, cuheap::trim)
 }

@@ -205,8 +205,8 @@ impl<'a> Rig<'a> {
                 (By::Cudarc, Bytes::Device(src), Place::Device) => {
                     timed_with_drop(|| waited(stream, stream.clone_dtod(&src)?), check_device)
                 }
-                (By::Cudarc, Bytes::Device(src), Place::System)
-                    if self.allocator == Allocator::System =>
+                (By::Cudarc, Bytes::Device(src), Place::Heap | Place::System)
+                    if keys[1].place == Place::Heap =>
                 {
                     timed_with_drop(
                         || waited(stream, stream.clone_dtoh(&src)?),

@@ -15,6 +15,7 @@ use crate::harness::{scaled, size_name};
 pub enum Part {
     Pageable,
     SystemAllocator,
+    OneLine,
     Twin,
     Visible,
     TwoCores,
@@ -32,6 +33,10 @@ pub fn run(runner: &mut Runner) -> Report {
             (
                 "The system allocator",
                 job(Allocator::System, Part::SystemAllocator),
+            ),
+            (
+                "cudarc with only the allocator line added",
+                job(Allocator::Heap, Part::OneLine),
             ),
             (
                 "Heap::new(), pinned",
@@ -61,6 +66,12 @@ const COPY_DOWN: Call = (
     "copy down",
     Trip::new(Form::Existing, Place::Device, Place::Heap),
 );
+
+/// The same trip, made by cudarc on the worker's own heap.
+fn by_cudarc(name: &'static str, (_, trip): Call) -> Call {
+    let by = By::Cudarc;
+    (name, Trip { by, ..trip })
+}
 
 /// One row of a race.
 #[derive(Clone, Copy)]
@@ -152,6 +163,10 @@ pub fn measure(worker: &Worker, gpu: &Gpu, part: Part) {
             staged(sheet, &[4 * MIB, 16 * MIB, 256 * MIB]);
             sheet.race(DOWNLOAD, 256 * MIB, &[Cudarc(None)]);
         }
+        Part::OneLine => {
+            let call = by_cudarc("clone_dtoh", DOWNLOAD);
+            sheet("one line").race(call, 256 * MIB, &[times(8.0)]);
+        }
         Part::Twin => {
             let sheet = &mut sheet("twin");
             for call in [UPLOAD, COPY_UP, COPY_DOWN] {
@@ -161,18 +176,8 @@ pub fn measure(worker: &Worker, gpu: &Gpu, part: Part) {
         }
         Part::Visible => {
             let sheet = &mut sheet("visible");
-            for (name, (_, trip)) in [("cudarc up", COPY_UP), ("cudarc down", COPY_DOWN)] {
-                sheet.race(
-                    (
-                        name,
-                        Trip {
-                            by: By::Cudarc,
-                            ..trip
-                        },
-                    ),
-                    256 * MIB,
-                    &[Cudarc(None)],
-                );
+            for (name, call) in [("cudarc up", COPY_UP), ("cudarc down", COPY_DOWN)] {
+                sheet.race(by_cudarc(name, call), 256 * MIB, &[Cudarc(None)]);
             }
         }
         Part::TwoCores => level(&mut sheet("2 cores"), &[256 * KIB, MIB, 4 * MIB, 64 * MIB]),

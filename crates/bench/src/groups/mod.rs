@@ -5,6 +5,7 @@ mod beside;
 mod callers;
 mod chart;
 mod copies;
+mod footprint;
 mod launch;
 mod lookup;
 mod managed;
@@ -39,6 +40,8 @@ pub enum Group {
     Beside,
     /// Heap as the global allocator; it needs no GPU
     Allocator,
+    /// The memory that ordinary programs hold; it needs no GPU
+    Footprint,
     /// Pinned and device boxes, warm and cold
     Pinning,
     /// Finding what a pointer is
@@ -53,7 +56,7 @@ pub enum Group {
 
 impl Group {
     pub fn needs_gpu(self) -> bool {
-        self != Self::Allocator
+        !matches!(self, Self::Allocator | Self::Footprint)
     }
 
     pub fn run(self, runner: &mut Runner, soak_minutes: f64) -> Result<Report> {
@@ -68,6 +71,7 @@ impl Group {
             ),
             Self::Beside => beside::run(runner),
             Self::Allocator => allocator::run(runner),
+            Self::Footprint => footprint::run(runner),
             Self::Pinning => pinning::run(runner),
             Self::Lookup => tables(
                 runner,
@@ -96,6 +100,7 @@ pub enum Task {
     Streaming,
     Beside(beside::Part),
     Workload { workload: usize, threads: usize },
+    Footprint { case: usize, mode: footprint::Mode },
     Boxes,
     ColdHeap,
     Lookup,
@@ -108,8 +113,12 @@ pub enum Task {
 
 impl Task {
     pub fn perform(self, worker: &Worker) -> Result<()> {
-        if let Self::Workload { workload, threads } = self {
-            return allocator::measure(worker, workload, threads);
+        match self {
+            Self::Workload { workload, threads } => {
+                return allocator::measure(worker, workload, threads);
+            }
+            Self::Footprint { case, mode } => return footprint::measure(worker, case, mode),
+            _ => {}
         }
         let gpu = &Gpu::open()?;
         match self {
@@ -130,7 +139,9 @@ impl Task {
             Self::Profile(recording) => launch::measure_profile(worker, gpu, recording),
             Self::Managed => managed::measure(worker, gpu)?,
             Self::Soak(time) => soak::measure(worker, gpu, time)?,
-            Self::Workload { .. } => unreachable!("it was performed above"),
+            Self::Workload { .. } | Self::Footprint { .. } => {
+                unreachable!("it was performed above")
+            }
         }
         Ok(())
     }

@@ -1,10 +1,11 @@
-//! Minutes of mixed load on a pinned heap: vectors, boxes, copies and threads. A leak or growing
-//! fragmentation shows as memory use that is higher at the end than it was once warm.
+//! Minutes of mixed load on a pinned heap: vectors, boxes, copies, threads and forks. A leak or
+//! growing fragmentation shows as memory use that is higher at the end than it was once warm.
 
 use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use allocator_api2::alloc::Global;
 use anyhow::{Result, ensure};
 use cuheap::{Device, Pinned, Queue};
 use cuheap_support::random;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Task;
 use super::allocator::workloads::spread;
+use super::footprint::programs::{burst, fork, shrunk};
 use crate::gpu::Gpu;
 use crate::harness::timing::median;
 use crate::harness::{
@@ -20,12 +22,16 @@ use crate::harness::{
 };
 
 const THREADS: usize = 16;
+const SLEEPERS: usize = 32;
+const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+/// A fork makes the live blocks plain, so more of them would leave little pinned memory to test.
+const BETWEEN_FORKS: Duration = Duration::from_secs(1);
 const SAMPLES: usize = 100;
 const PERIODS: usize = 10;
 
 #[derive(Serialize, Deserialize)]
 struct Sample {
-    resident: usize,
+    held: usize,
     pinned: usize,
 }
 
@@ -33,6 +39,8 @@ pub fn measure(worker: &Worker, gpu: &Gpu, time: Duration) -> Result<()> {
     // Any thread replaces any entry, so most are freed by another thread than made them.
     let shared: Vec<_> = (0..256).map(|_| Mutex::new(Box::new(()) as Held)).collect();
     let (shared, start) = (&shared[..], Instant::now());
+    let rest =
+        move |pause: Duration| thread::sleep(pause.min(time.saturating_sub(start.elapsed())));
     thread::scope(|scope| {
         let mut threads = Vec::new();
         for seed in 0..THREADS as u64 {
@@ -49,11 +57,27 @@ pub fn measure(worker: &Worker, gpu: &Gpu, time: Duration) -> Result<()> {
                 anyhow::Ok(())
             }));
         }
+        for seed in THREADS..THREADS + SLEEPERS {
+            scope.spawn(move || {
+                let mut rng = Rng::with_seed(seed as u64);
+                while start.elapsed() < time {
+                    burst(&mut rng);
+                    rest(LONGEST_SLEEP.mul_f64(rng.f64()));
+                }
+            });
+        }
+        threads.push(scope.spawn(move || {
+            while start.elapsed() < time {
+                fork()?;
+                rest(BETWEEN_FORKS);
+            }
+            Ok(())
+        }));
         for sample in 0..SAMPLES {
             let due = time.mul_f64((sample as f64 + 0.5) / SAMPLES as f64);
             thread::sleep(due.saturating_sub(start.elapsed()));
             worker.send(&Sample {
-                resident: memory::proportional()?,
+                held: memory::held()?,
                 pinned: memory::pinned(),
             });
         }
@@ -75,7 +99,7 @@ fn step(queue: &Queue, rng: &mut Rng) -> Result<Held> {
     }
 
     let sent = random::bytes(rng.u64(..), spread(rng, 64, 16 * MIB));
-    match rng.u32(..5) {
+    match rng.u32(..6) {
         0 => checked(queue.download(&queue.upload(&sent)?)?, &sent),
         1 => {
             let mut on_gpu = Device::<[u8]>::unwritten(queue, sent.len())?;
@@ -97,6 +121,10 @@ fn step(queue: &Queue, rng: &mut Rng) -> Result<Held> {
                 .for_each(|chunk| grown.extend_from_slice(chunk));
             checked(grown, &sent)
         }
+        4 => {
+            let capacity = sent.len() + spread(rng, MIB, 64 * MIB);
+            checked(shrunk(&sent, capacity, Global), &sent)
+        }
         _ => checked(
             thread::scope(|scope| scope.spawn(|| sent.clone()).join()).expect("a panic aborts"),
             &sent,
@@ -113,10 +141,7 @@ pub fn run(runner: &mut Runner, time: Duration) -> Report {
     if samples.len() < SAMPLES {
         return Report::default();
     }
-    let figures: [(&str, Figure); 2] = [
-        ("memory (PSS)", |it| it.resident),
-        ("pinned", |it| it.pinned),
-    ];
+    let figures: [(&str, Figure); 2] = [("memory", |it| it.held), ("pinned", |it| it.pinned)];
     let typical =
         |samples: &[Sample], figure: Figure| median(samples.iter().map(|it| figure(it) as f64));
 

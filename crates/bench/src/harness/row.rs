@@ -38,6 +38,8 @@ pub enum Target {
     Times(f64),
     /// At most this many times the peer's cost.
     Within(f64),
+    /// At most this many times the peer's memory, and this many bytes more.
+    WithinPlus(f64, usize),
     /// At most this many seconds more than the peer.
     Plus(f64),
     /// At most this many seconds.
@@ -48,10 +50,11 @@ pub enum Target {
 
 impl Target {
     /// The highest cost that meets it.
-    fn allowance(self, peer: f64) -> f64 {
+    pub fn allowance(self, peer: f64) -> f64 {
         match self {
             Self::Times(times) => peer / times,
             Self::Within(factor) => peer * factor,
+            Self::WithinPlus(factor, bytes) => peer * factor + bytes as f64,
             Self::Plus(seconds) => peer + seconds,
             Self::Under(seconds) => seconds,
             Self::Level => (peer * 1.05).max(peer + 1e-6),
@@ -64,6 +67,9 @@ impl fmt::Display for Target {
         match *self {
             Self::Times(times) => write!(f, "{times}x"),
             Self::Within(factor) => write!(f, "+{:.0}%", (factor - 1.0) * 100.0),
+            Self::WithinPlus(factor, bytes) => {
+                write!(f, "{} +{}", Self::Within(factor), size_name(bytes))
+            }
             Self::Plus(seconds) => write!(f, "+{} µs", (seconds * 1e9).round() / 1e3),
             Self::Under(seconds @ 1e-3..) => write!(f, "{:.0} ms", seconds * 1e3),
             Self::Under(seconds) => write!(f, "{:.0} µs", seconds * 1e6),
@@ -117,6 +123,12 @@ impl Row {
         self.strain().is_some_and(|strain| strain > 1.0)
     }
 
+    /// Whether the target is met, or nothing if there is none to judge by.
+    pub fn verdict(&self) -> &'static str {
+        let verdict = if self.misses() { "NO" } else { "yes" };
+        self.strain().map_or("", |_| verdict)
+    }
+
     pub fn worst_first(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
         let mut rows: Vec<_> = rows.into_iter().collect();
         let strain = |row: &Row| row.strain().unwrap_or(0.0);
@@ -131,7 +143,6 @@ impl Row {
         let mut above = "";
         for row in rows {
             let is_new = std::mem::replace(&mut above, &row.name) != row.name;
-            let verdict = if row.misses() { "NO" } else { "yes" };
             table.push([
                 if is_new {
                     row.name.clone()
@@ -146,7 +157,7 @@ impl Row {
                 row.target
                     .map(|target| target.to_string())
                     .unwrap_or_default(),
-                row.strain().map_or("", |_| verdict).into(),
+                row.verdict().into(),
             ]);
         }
         table

@@ -7,6 +7,7 @@ use std::io::{self, BufReader, Seek};
 use std::mem;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -89,6 +90,11 @@ impl<T> Job<T> {
         self.with("CUHEAP_POLICY", "pinned")
     }
 
+    /// Loads neither the driver nor the simulator.
+    pub fn without_driver(self) -> Self {
+        self.with("CUHEAP_SIM", "none")
+    }
+
     pub fn on_cores(self, count: usize) -> Self {
         Self {
             cores: Some(count),
@@ -122,15 +128,37 @@ impl Runner {
 
     /// What the worker sent. If it failed or hung, that is noted, and what it sent until then counts.
     pub fn run<T: Serialize + Debug, M: DeserializeOwned>(&mut self, job: Job<T>) -> Vec<M> {
-        let mut results = Vec::new();
-        if let Err(error) = self.collect(&job, &mut results) {
-            self.fail(format!(
-                "{:?} in {}: {error:#}",
-                job.task,
-                job.allocator.program()
-            ));
-        }
+        let (results, failure) = self.attempt(job);
+        self.failures.extend(failure);
         results
+    }
+
+    /// As [`run`](Self::run), with all the workers at once. It is not for jobs that are timed.
+    pub fn run_together<T: Serialize + Debug + Send, M: DeserializeOwned + Send>(
+        &mut self,
+        jobs: impl IntoIterator<Item = Job<T>>,
+    ) -> Vec<Vec<M>> {
+        let (results, failures): (_, Vec<_>) = thread::scope(|scope| {
+            let start = |job| scope.spawn(|| self.attempt(job));
+            let started = Vec::from_iter(jobs.into_iter().map(start));
+            started
+                .into_iter()
+                .map(|thread| thread.join().expect("a failure is returned"))
+                .unzip()
+        });
+        self.failures.extend(failures.into_iter().flatten());
+        results
+    }
+
+    /// What the worker sent, and why it failed if it did.
+    fn attempt<T: Serialize + Debug, M: DeserializeOwned>(
+        &self,
+        job: Job<T>,
+    ) -> (Vec<M>, Option<String>) {
+        let (mut results, program) = (Vec::new(), job.allocator.program());
+        let error = self.collect(&job, &mut results).err();
+        let failure = error.map(|error| format!("{:?} in {program}: {error:#}", job.task));
+        (results, failure)
     }
 
     pub fn fail(&mut self, why: String) {

@@ -28,6 +28,8 @@ impl<T: Serialize> Message<T> {
 
 pub struct Worker {
     pub allocator: Allocator,
+    /// Asks the allocator to give back all the memory that it can.
+    pub trim: fn(),
     pub filter: Filter,
     failed: Cell<bool>,
 }
@@ -35,6 +37,7 @@ pub struct Worker {
 impl Worker {
     pub fn serve<T: DeserializeOwned>(
         allocator: Allocator,
+        trim: fn(),
         perform: fn(T, &Self) -> Result<()>,
     ) -> ExitCode {
         // Otherwise the other threads would wait at a barrier for the one that panicked.
@@ -50,6 +53,7 @@ impl Worker {
                 .context("this is a worker; run cuheap-bench")?;
             let worker = Self {
                 allocator,
+                trim,
                 filter,
                 failed: Cell::new(false),
             };

@@ -29,6 +29,11 @@ const GLIBC: usize = 2;
 const MIMALLOC: usize = 3;
 const PEERS: std::ops::Range<usize> = GLIBC..ENTRANTS.len();
 
+/// The other allocators with their names, glibc first.
+pub fn peers() -> impl Iterator<Item = (&'static str, Allocator)> {
+    PEERS.map(|peer| ENTRANTS[peer])
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Usage {
     seconds: f64,
@@ -60,9 +65,9 @@ pub fn measure(worker: &Worker, workload: usize, threads: usize) -> Result<()> {
                 "the heap was not all pinned:\n{}",
                 cuheap::stats()
             );
-            // The resident peak could count a twin's pages twice, and PSS has no peak. Pinned segments
-            // are wholly resident, so those already returned can be added back.
-            memory::proportional()? + (pinned.peak_reserved - pinned.reserved)
+            // The resident peak could count a twin's pages twice. Pinned segments are wholly
+            // resident, so those already returned can be added back.
+            memory::held()? + (pinned.peak_reserved - pinned.reserved)
         } else {
             memory::peak_resident()?
         };
@@ -108,7 +113,7 @@ fn run_line(runner: &mut Runner, name: String, task: Task) -> Option<Line> {
     let mut usage: Vec<Usage> = Vec::new();
     for (entrant, (_, allocator)) in ENTRANTS.into_iter().enumerate() {
         // A driver that is loaded and never used would only add to everyone's memory.
-        let job = Job::new(allocator, task).with("CUHEAP_SIM", "none");
+        let job = Job::new(allocator, task).without_driver();
         let job = if entrant == PINNED {
             job.pinned().with("CUHEAP_MIN_SIZE", "0")
         } else {
@@ -123,11 +128,19 @@ fn run_line(runner: &mut Runner, name: String, task: Task) -> Option<Line> {
     (usage.len() == ENTRANTS.len()).then_some(Line { name, usage })
 }
 
-fn best_peer(line: &Line) -> usize {
-    let seconds = |&entrant: &usize| line.usage[entrant].seconds;
+fn peer_with_least(cost: impl Fn(usize) -> f64) -> usize {
     PEERS
-        .min_by(|a, b| seconds(a).total_cmp(&seconds(b)))
+        .min_by(|&a, &b| cost(a).total_cmp(&cost(b)))
         .expect("there are peers")
+}
+
+fn best_peer(line: &Line) -> usize {
+    peer_with_least(|peer| line.usage[peer].seconds)
+}
+
+fn geometric_mean(lines: &[Line], entrant: usize, figure: fn(&Usage) -> f64) -> f64 {
+    let logs = lines.iter().map(|line| figure(&line.usage[entrant]).ln());
+    (logs.sum::<f64>() / lines.len() as f64).exp()
 }
 
 fn grid(
@@ -159,10 +172,7 @@ fn summary(lines: &[Line]) -> Vec<Row> {
     };
 
     let mean = |what: &str, (unit, figure): Figure, ours: usize, peer: usize, target: Target| {
-        let mean_of = |entrant: usize| {
-            let logs = lines.iter().map(|line| figure(&line.usage[entrant]).ln());
-            (logs.sum::<f64>() / lines.len() as f64).exp()
-        };
+        let mean_of = |entrant| geometric_mean(lines, entrant, figure);
         let name = format!("{what}, geometric mean");
         Row::new(
             name,
@@ -185,13 +195,18 @@ fn summary(lines: &[Line]) -> Vec<Row> {
         Row::worst_first(rows).swap_remove(0)
     };
 
-    let lead = |peer| Target::Times(if peer == GLIBC { 2.0 } else { 1.0 });
+    let lead = |peer| match peer {
+        GLIBC => Target::Times(2.0),
+        MIMALLOC => Target::Times(1.5),
+        _ => Target::Times(1.0),
+    };
+    let leanest = peer_with_least(|peer| geometric_mean(lines, peer, memory.1));
     let mut rows: Vec<_> = PEERS
         .map(|peer| mean("time", time, PLAIN, peer, lead(peer)))
         .collect();
     rows.extend([
-        worst("time", time, PLAIN, best_peer, Target::Within(1.25)),
-        mean("memory", memory, PLAIN, MIMALLOC, Target::Within(1.15)),
+        worst("time", time, PLAIN, best_peer, Target::Within(1.10)),
+        mean("memory", memory, PLAIN, leanest, Target::Within(1.10)),
         worst("memory", memory, PLAIN, |_| MIMALLOC, Target::Within(1.15)),
         mean("pinned heap", time, PINNED, PLAIN, Target::Within(1.15)),
         worst("pinned heap", time, PINNED, |_| PLAIN, Target::Within(1.15)),
