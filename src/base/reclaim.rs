@@ -23,6 +23,13 @@ pub(crate) struct Request {
     pub depth: Depth,
 }
 
+impl Request {
+    /// Whether memory of `kind` would serve. `gpu` is None for host memory.
+    pub(crate) fn wants(&self, kind: Kind, gpu: Option<usize>) -> bool {
+        self.kind.is_none_or(|wanted| wanted == kind) && (self.gpu.is_none() || self.gpu == gpu)
+    }
+}
+
 /// Frees what it can of a request, without waiting for the GPU, and gives the bytes freed.
 type Reclaimer = fn(&Request) -> usize;
 

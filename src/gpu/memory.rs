@@ -1,21 +1,18 @@
-//! Untyped device memory, from a driver pool that keeps what is freed.
+//! Untyped device memory, and how room is made for it.
 
-use std::ffi::c_void;
+use std::mem;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Once};
-use std::{mem, ptr};
+use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, result, sys};
+use cudarc::driver::{CudaSlice, result};
 
 use super::call::{Call, Ending};
-use super::context::Gpu;
-use super::per_gpu::PerGpu;
+use super::pool::{self, Unused};
 use super::range::{Access, ByteRange, Tracker};
 use super::slice::{self, Inspector};
 use super::stream::{self, Stream};
 use super::uses::{Outstanding, Uses};
 use super::watcher::{self, Retired};
-use crate::base::lock;
 use crate::base::reclaim::{self, Depth, Request};
 use crate::error::Named;
 use crate::{Error, ErrorKind, Kind, Result, driver, registry};
@@ -23,80 +20,9 @@ use crate::{Error, ErrorKind, Kind, Result, driver, registry};
 /// What the driver's allocations are aligned to.
 const ALIGNMENT: usize = 256;
 
-static POOLS: PerGpu<usize> = PerGpu::new();
-/// Unused blocks of GPUs that have no pools. Their free waits for running kernels, so it is left to
-/// the next allocation, or to `trim()`.
-static UNPOOLED: PerGpu<Mutex<Vec<u64>>> = PerGpu::new();
-
-/// The head of `CUmemPoolProps`, whose Rust fields vary with the CUDA version.
-#[repr(C)]
-struct PoolProperties {
-    allocation_type: u32,
-    handle_types: u32,
-    location_type: u32,
-    ordinal: i32,
-}
-
-/// cuheap's pool on `gpu`, which must be current. The driver's default pool returns its memory
-/// at every wait, which makes the next allocation a hundred times slower.
-fn pool(gpu: &'static Gpu) -> Result<sys::CUmemoryPool> {
-    let pool = POOLS.get_or_try_init(gpu, || {
-        let mut properties = mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
-        let head = PoolProperties {
-            allocation_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
-            handle_types: 0,
-            location_type: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32,
-            ordinal: gpu.ordinal() as i32,
-        };
-        // SAFETY: every version of the struct begins with these fields.
-        unsafe { properties.as_mut_ptr().cast::<PoolProperties>().write(head) };
-        let mut pool = ptr::null_mut();
-        // SAFETY: both pointers are valid, and zero is right for the other fields.
-        unsafe { sys::cuMemPoolCreate(&mut pool, properties.as_ptr()) }.named("cuMemPoolCreate")?;
-        let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        let mut keep = u64::MAX;
-        // SAFETY: this attribute is a 64-bit integer.
-        unsafe { sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep).cast::<c_void>()) }
-            .named("cuMemPoolSetAttribute")?;
-        Ok(pool as usize)
-    })?;
-    Ok(*pool as sys::CUmemoryPool)
-}
-
-/// The driver takes what lies idle in a pool when it runs short, so this is only for other users of
-/// the GPU, and it counts no bytes as freed.
-fn trim_pools(request: &Request) -> usize {
-    let is_asked = |gpu: &Gpu| {
-        request.kind.is_none_or(|kind| kind == Kind::Device)
-            && request.gpu.is_none_or(|ordinal| ordinal == gpu.ordinal())
-    };
-    for (gpu, &pool) in POOLS.all().filter(|(gpu, _)| is_asked(gpu)) {
-        if let Ok(_bound) = gpu.bind() {
-            // The pool hands back only the frees that the host has seen to be complete.
-            let _ = Stream::idle(gpu).and_then(Stream::synchronize);
-            // SAFETY: pools are never destroyed.
-            let _ = unsafe { sys::cuMemPoolTrimTo(pool as sys::CUmemoryPool, 0) };
-        }
-    }
-    if !watcher::is_this_thread() {
-        (UNPOOLED.all().filter(|(gpu, _)| is_asked(gpu))).for_each(|(gpu, _)| free_unpooled(gpu));
-    }
-    0
-}
-
-fn free_unpooled(gpu: &Gpu) {
-    if let (Some(blocks), Ok(_bound)) = (UNPOOLED.get(gpu), gpu.bind()) {
-        let blocks = mem::take(&mut *lock(blocks));
-        // SAFETY: only blocks that nothing uses are put on the list.
-        (blocks.into_iter()).for_each(|address| _ = unsafe { result::free_sync(address) });
-    }
-}
-
 /// Allocates `len` elements in the order of `stream`, whose context must be current. It never waits
 /// for queued work.
 fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
-    static CACHE: Once = Once::new();
-
     let element_size = size_of::<T>();
     let size = len.checked_mul(element_size);
     let Some(size) = size.filter(|&size| size <= isize::MAX as usize) else {
@@ -114,26 +40,7 @@ fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
     if size == 0 {
         return Ok((0, 0));
     }
-    CACHE.call_once(|| watcher::add_cache(trim_pools));
-    watcher::note_cache_use();
     let gpu = stream.gpu();
-    let pool = (gpu.context().has_async_alloc().then(|| pool(gpu))).transpose()?;
-    let attempt = || {
-        let mut address = 0;
-        let outcome = match pool {
-            // SAFETY: `address` is valid for writing, and pools are never destroyed.
-            Some(pool) => unsafe {
-                sys::cuMemAllocFromPoolAsync(&mut address, size, pool, stream.raw())
-                    .named("cuMemAllocFromPoolAsync")
-            },
-            None => {
-                free_unpooled(gpu);
-                // SAFETY: `address` is valid for writing.
-                unsafe { sys::cuMemAlloc_v2(&mut address, size) }.named("cuMemAlloc")
-            }
-        };
-        outcome.map(|()| (address, size))
-    };
     let request = |depth| Request {
         kind: Some(Kind::Device),
         gpu: Some(gpu.ordinal()),
@@ -142,14 +49,17 @@ fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
     };
     let mut depths = [Depth::Finished, Depth::Caches].into_iter();
     loop {
-        let refusal = match attempt() {
+        let refusal = match pool::allocate(stream, size) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
-            outcome => return outcome,
+            outcome => return outcome.map(|address| (address, size)),
         };
         let (free, total) = result::mem_get_info().unwrap_or_default();
         if let Some(depth) = depths.next().filter(|_| size <= total) {
             reclaim::run(request(depth));
-        } else if size > total || pool.is_none() || !take_over(stream, &request(Depth::Finished))? {
+        } else if size > total
+            || !pool::is_stream_ordered(gpu)
+            || !take_over(stream, &request(Depth::Finished))?
+        {
             return Err(refusal.context(format_args!(
                 "GPU {} has no room for {size} bytes: {free} of its {total} are free",
                 gpu.ordinal()
@@ -197,23 +107,6 @@ fn range_of_new<'a, T>(call: &Call, slice: &'a CudaSlice<T>, size: usize) -> Res
     let (address, mut uses) = Inspector::get(call.stream().gpu())?.inspect(view, slice.stream());
     uses.is_new = true;
     Ok(ByteRange::new::<T>(address, slice.len(), Tracker::Cudarc(uses)).with(Access::Write))
-}
-
-/// A block that no queued work uses. Dropping it frees it.
-struct Unused(&'static Gpu, u64);
-
-impl Drop for Unused {
-    fn drop(&mut self) {
-        let Self(gpu, address) = *self;
-        if !gpu.context().has_async_alloc() {
-            lock(UNPOOLED.get_or_init(gpu, Mutex::default)).push(address);
-        } else if let Ok(_bound) = gpu.bind()
-            && let Ok(stream) = Stream::idle(gpu)
-        {
-            // SAFETY: nothing uses the block.
-            let _ = unsafe { result::free_async(address, stream.raw()) };
-        }
-    }
 }
 
 /// An owned block of device memory that `lookup` knows. Dropping it never blocks.
@@ -294,7 +187,7 @@ impl DeviceMemory {
         let (home, gpu) = (&self.home, self.home.gpu());
         let _bound = gpu.bind()?;
         work.fence_the_rest()?;
-        let mut in_order = gpu.context().has_async_alloc() && !stream::is_capturing(home.raw())?;
+        let mut in_order = pool::is_stream_ordered(gpu) && !stream::is_capturing(home.raw())?;
         for fence in work.fences.iter().filter(|fence| !home.is_behind(fence)) {
             in_order = in_order && fence.poll()?;
         }

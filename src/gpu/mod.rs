@@ -13,6 +13,7 @@ mod loan;
 mod memory;
 mod observe;
 mod per_gpu;
+mod pool;
 mod range;
 mod slice;
 mod stream;

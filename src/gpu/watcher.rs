@@ -85,9 +85,7 @@ impl Entry {
     }
 
     fn serves(&self, request: &Request) -> bool {
-        matches!(&self.action, Action::Release(memory)
-            if request.kind.is_none_or(|kind| kind == memory.kind)
-                && request.gpu.is_none_or(|gpu| Some(gpu) == memory.gpu))
+        matches!(&self.action, Action::Release(memory) if request.wants(memory.kind, memory.gpu))
     }
 
     /// How soon it is worth polling again. None while it has only unfenced work.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::arena::{Arena, Intent};
 use super::idle::{self, BRIEFLY, PATIENTLY};
 use super::thread;
-use crate::backing::{Backing, Segment, release};
+use crate::backing::{Backing, release};
 use crate::base::Kind;
 use crate::counters::Gauge;
 use crate::driver::{self, Refusal};
@@ -152,18 +152,6 @@ impl Allocation {
     pub fn ptr(&self) -> NonNull<u8> {
         // SAFETY: no block is at address 0.
         unsafe { NonNull::new_unchecked((self.tagged.get() & !3) as *mut u8) }
-    }
-
-    /// The block in the view that the driver has registered, which the CPU can use too. It is
-    /// [`ptr`](Self::ptr) for other kinds than pinned, and in a forked child.
-    #[inline]
-    pub fn driver_ptr(&self) -> NonNull<u8> {
-        let addr = self.ptr().addr().get();
-        let second = Segment::at(addr).and_then(|segment| match segment.entry.driver_view() {
-            0 => None,
-            base => NonNull::new((base + (addr - segment.entry.range().start)) as *mut u8),
-        });
-        second.unwrap_or(self.ptr())
     }
 
     #[inline]

@@ -64,10 +64,7 @@ pub(super) fn sweep_all() -> Result<()> {
 /// The reclaimer. Memory may have run short on a thread that holds a table's lock, so it skips a
 /// table that is locked.
 fn sweep_unlocked(request: &Request) -> usize {
-    let is_asked = |gpu: &Gpu| {
-        request.kind.is_none_or(|kind| kind == Kind::Device)
-            && request.gpu.is_none_or(|ordinal| ordinal == gpu.ordinal())
-    };
+    let is_asked = |gpu: &Gpu| request.wants(Kind::Device, Some(gpu.ordinal()));
     let tables = TABLES.all().filter(|(gpu, _)| is_asked(gpu));
     tables
         .filter_map(|(_, table)| Some(table.0.try_lock().ok()?.sweep()))

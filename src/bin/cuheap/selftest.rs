@@ -126,10 +126,16 @@ fn require_path(queue: &Queue, expected: Path) -> Outcome {
 
 /// Copies `host` both ways by `path`, and has cudarc check each way.
 fn round_trip(queue: &Queue, host: &mut [u8], path: Path) -> Outcome {
+    round_trip_by(queue, host, path, path)
+}
+
+fn round_trip_by(queue: &Queue, host: &mut [u8], up: Path, down: Path) -> Outcome {
+    // A busy stream would change the upload's path.
+    queue.synchronize()?;
     let mut expected = plain_scope(|| pattern(host.len()));
     host.copy_from_slice(&expected);
     let mut device = queue.upload(host)?;
-    require_path(queue, path)?;
+    require_path(queue, up)?;
     require_same(
         &plain_scope(|| queue.stream().clone_dtoh(&device))?,
         &expected,
@@ -137,7 +143,7 @@ fn round_trip(queue: &Queue, host: &mut [u8], path: Path) -> Outcome {
     expected.reverse();
     queue.stream().memcpy_htod(&expected, &mut device)?;
     queue.copy(&device, host)?;
-    require_path(queue, path)?;
+    require_path(queue, down)?;
     require_same(host, &expected)
 }
 
@@ -169,7 +175,7 @@ fn records() -> Outcome {
 }
 
 fn small(queue: &Queue) -> Outcome {
-    round_trip(queue, &mut [0; 1001], Path::Small)
+    round_trip_by(queue, &mut [0; 1001], Path::Small, Path::Pageable)
 }
 
 fn staged(queue: &Queue) -> Outcome {

@@ -232,7 +232,7 @@ pub(super) fn take_to_stream(stream: &Arc<Stream>) -> Option<Taken> {
 /// Frees idle lanes, the least recently used first, until `request` is met.
 fn release_free_lanes(request: &Request) -> usize {
     let mut freed = 0;
-    if request.kind.is_none_or(|kind| kind == Kind::Pinned) {
+    if request.wants(Kind::Pinned, None) {
         let is_wanted = |lane: &mut Lane| {
             let is_wanted = freed < request.bytes && lane.is_free();
             freed += if is_wanted { lane.size } else { 0 };
