@@ -3,6 +3,7 @@
 use std::alloc::Layout;
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::Arc;
 
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUresult};
@@ -31,6 +32,8 @@ static KERNELS: PerGpu<usize> = PerGpu::new();
 #[derive(Default)]
 pub(super) struct Scratch {
     blocks: SmallVec<[Allocation; 1]>,
+    /// A block of which the work uses only a part.
+    shared: Option<Arc<Allocation>>,
     size: usize,
 }
 
@@ -42,6 +45,13 @@ impl Scratch {
         self.blocks.push(block);
         self.size += size;
         Some((host, dma))
+    }
+
+    /// Keeps `block`, of which the work uses `size` bytes. A copy has at most one such block.
+    pub(super) fn share(&mut self, block: Arc<Allocation>, size: usize) {
+        debug_assert!(self.shared.is_none());
+        self.shared = Some(block);
+        self.size += size;
     }
 
     pub(super) fn size(&self) -> usize {

@@ -4,8 +4,9 @@ use super::shape::Direction;
 use crate::Path;
 use crate::backing::Memory;
 
-/// The driver takes a pageable source of up to this size at once, however busy the stream is.
-const DRIVER_TAKES_AT_ONCE: usize = 64 << 10;
+/// The driver takes a pageable source of up to this size at once, however busy the stream is, and
+/// as quickly as a pinned one.
+const DRIVER_TAKES_AT_ONCE: usize = 32 << 10;
 /// Below this size, one thread copies as quickly as it could share the work out.
 pub(super) const WORTH_SHARING: usize = 256 << 10;
 /// An asynchronous copy of up to this size has pinned memory of its own rather than a lane.
@@ -79,7 +80,7 @@ impl Facts {
 
         let Self { size, timing, .. } = self;
         // The driver's copy costs microseconds for each run.
-        let suits_driver = |most: usize| size <= most && self.is_plain_run;
+        let suits_driver = size <= DRIVER_TAKES_AT_ONCE && self.is_plain_run;
         let (direction, memory) = match self.ends {
             Ends::Hosts if timing == Blocking => return Memcpy,
             Ends::Hosts => return MemcpyInOrder,
@@ -89,10 +90,9 @@ impl Facts {
         };
         let may_return_early = size <= LARGEST_EARLY_RETURN;
         match (timing, direction, memory) {
-            (Blocking, Up, Memory::Pageable) if suits_driver(DRIVER_TAKES_AT_ONCE) => Driver,
+            (Blocking, Up, Memory::Pageable) if suits_driver => Driver,
+            (Blocking, _, Memory::Pageable) if size < WORTH_SHARING => Slot,
             (Blocking, Up, Memory::Pageable) if may_return_early && is_busy() => Slot,
-            (Blocking, Up, Memory::Pageable) if suits_driver(WORTH_SHARING - 1) => Driver,
-            (Blocking, Down, Memory::Pageable) if size < WORTH_SHARING => Slot,
             (Blocking, _, Memory::Pageable) => Pipeline,
 
             (Queued, Down, Memory::Pageable) if size >= SMALLEST_SNAPSHOT && self.is_plain_run => {
@@ -100,7 +100,7 @@ impl Facts {
             }
             (Queued, _, Memory::Pageable) if size > LARGEST_SLOT => Streamed,
             (Queued, _, Memory::Pageable) if !self.is_borrowed => SlotInOrder,
-            (Queued, Up, Memory::Pageable) if suits_driver(DRIVER_TAKES_AT_ONCE) => Driver,
+            (Queued, Up, Memory::Pageable) if suits_driver => Driver,
             (Queued, _, Memory::Pageable) => Slot,
 
             (Blocking, Up, _) if self.is_borrowed && may_return_early && is_busy() => Slot,

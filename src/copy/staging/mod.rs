@@ -5,6 +5,7 @@ mod memcopy;
 mod pipeline;
 mod populate;
 mod ring;
+mod slots;
 mod streamed;
 mod tally;
 mod workers;
@@ -74,10 +75,6 @@ impl Method {
             Direction::Up if may_share && workers::count() >= SHARED_WORKERS => Self {
                 stores: Stores::Shared,
                 workers: usize::MAX,
-            },
-            Direction::Down if size < WORTH_SHARING => Self {
-                stores: Stores::Cached,
-                workers: 0,
             },
             _ => Self::STREAMING,
         }

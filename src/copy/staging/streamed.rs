@@ -10,8 +10,9 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
+use super::memcopy::{self, Stores};
 use super::ring::{self, Lane, SLOTS};
-use super::{Method, copy_on_host, for_each_piece, memcopy, shuttle, workers};
+use super::{Method, copy_on_host, for_each_piece, shuttle, slots, workers};
 use crate::copy::dma::{self, Scratch};
 use crate::copy::queue::Queue;
 use crate::copy::shape::{Direction, Tape};
@@ -44,11 +45,21 @@ pub(in crate::copy) unsafe fn through_slot(
     caller_will_wait: bool,
     epilogue: &mut Option<Epilogue>,
 ) -> Result<bool> {
-    let (all, destination) = (0..tape.len(), tape.contiguous());
-    let Some((slot, slot_on_gpu)) = scratch.pin(all.len()) else {
+    let all = 0..tape.len();
+    let slot = match direction {
+        Direction::Up => scratch.pin(all.len()),
+        Direction::Down => slots::take(all.len(), scratch),
+    };
+    let Some((slot, slot_on_gpu)) = slot else {
         return Ok(false);
     };
-    let copy = Chunks::new(tape, direction);
+    // A waiting core would idle while the DMA runs, so it fetches a short destination meanwhile.
+    let may_prefetch = direction == Direction::Down && caller_will_wait;
+    let prefetched = (tape.contiguous()).filter(|run| may_prefetch && run.len <= LONGEST_PREFETCH);
+    let mut copy = Chunks::new(tape, direction);
+    if prefetched.is_some() {
+        copy.method.stores = Stores::Cached;
+    }
     // SAFETY: the slot is this copy's alone, and the caller orders the host's side.
     let on_cpu = unsafe { copy.on_cpu(all.clone(), slot) };
     match direction {
@@ -57,9 +68,8 @@ pub(in crate::copy) unsafe fn through_slot(
     }
     // SAFETY: the caller keeps the device's side and the slot until the stream has passed.
     unsafe { copy.queue_dma(stream, all, slot_on_gpu, scratch) }?;
-    // The core would otherwise idle while the DMA runs, and then miss the cache on every line.
-    if let (Direction::Down, true, Some(run)) = (direction, caller_will_wait, destination) {
-        memcopy::prefetch_for_writing(run.dst, run.len.min(LONGEST_PREFETCH));
+    if let Some(run) = prefetched {
+        memcopy::prefetch_for_writing(run.dst, run.len);
     }
     Ok(true)
 }
