@@ -173,7 +173,7 @@ impl<'a> Copying<'a> {
         let shape = &leg.shape;
         match self.sides {
             Sides::Link(direction) => {
-                // SAFETY: the terms are this function's own.
+                // SAFETY: the caller keeps the leg's memory and the scratch until the stream has passed.
                 return unsafe { self.cross_link(stream, leg, direction) };
             }
             Sides::Hosts if leg.strategy == Strategy::Memcpy => {

@@ -139,14 +139,11 @@ impl Props {
         // SAFETY: only guards use this wrapper, each within a borrow of the stream itself.
         let stream = unsafe { lender.context.wrap_borrowed_stream(borrower.stream()) };
         let spare = lock(&lender.spare).pop();
-        let slice = spare.map_or_else(
+        let slice = match spare {
+            Some(slice) => slice,
             // SAFETY: the slice is leaked, and only views of live boxes are made from it.
-            || {
-                unsafe { super::slice::leak(&lender.context.default_stream(), 0, usize::MAX) }
-                    .map(|slice| &*slice)
-            },
-            Ok,
-        )?;
+            None => unsafe { super::slice::leak(&lender.context.default_stream(), 0, usize::MAX) }?,
+        };
         let inspector = super::slice::Inspector::get(borrower.gpu)?;
         let event = inspector.event_of(|stream| slice.device_ptr(stream)).1;
         Ok(Self {

@@ -30,7 +30,7 @@ fn capture_around(queue: &Queue, body: impl FnOnce()) {
         // SAFETY: the ends outlive the graph, and are touched only between its launches.
         unsafe { queue.enqueue_copy(&input, &mut on_gpu) }.unwrap();
         body();
-        // SAFETY: as above.
+        // SAFETY: `output` too outlives the graph, and is read only between its launches.
         unsafe { queue.enqueue_copy(&on_gpu, &mut output) }.unwrap();
     });
     for value in [1, 2] {

@@ -143,3 +143,33 @@ fn a_full_gpu_first_takes_back_what_dropped_boxes_hold() {
         Device::<[u8]>::unwritten(&home, 64 * MIB).unwrap();
     });
 }
+
+#[test]
+fn the_programs_own_errors_pass_through_a_scope_and_a_region() {
+    #[derive(Debug, PartialEq)]
+    enum Own {
+        Cancelled,
+        Gpu(ErrorKind),
+    }
+    impl From<cuheap::Error> for Own {
+        fn from(error: cuheap::Error) -> Self {
+            Self::Gpu(error.kind())
+        }
+    }
+    let queue = queue();
+    let (on_gpu, mut host) = (queue.upload(&[7u32; 10]).unwrap(), [0u32; 10]);
+    stall(&queue, BRIEF);
+    let cancelled = queue.scope_with(|scope| {
+        scope.download(&on_gpu, &mut host)?;
+        Err::<(), _>(Own::Cancelled)
+    });
+    assert_eq!((cancelled, host), (Err(Own::Cancelled), [7; 10]));
+    let mismatched = queue.region_with(cuheap::clause::copy(&mut host), |host| {
+        Ok::<_, Own>(queue.copy(&on_gpu, &mut host[..3])?)
+    });
+    assert_eq!(mismatched, Err(Own::Gpu(ErrorKind::LengthMismatch)));
+
+    let unread = queue.region(cuheap::clause::copy_in(&host), |_| Ok(std::fs::read("")?));
+    let not_found = ErrorKind::Io(std::io::ErrorKind::NotFound);
+    assert_eq!(unread.unwrap_err().kind(), not_found);
+}

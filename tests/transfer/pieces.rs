@@ -134,16 +134,11 @@ fn slices_of_mixed_kinds_are_gathered_and_scattered() {
     let offsets: Vec<_> = offsets.collect();
 
     let mut on_gpu = queue.zeros(packed.len()).unwrap();
-    queue
-        .gather(
-            slices
-                .iter()
-                .map(|slice| &**slice)
-                .zip(offsets.clone())
-                .rev(),
-            &mut on_gpu,
-        )
-        .unwrap();
+    let pieces = offsets
+        .iter()
+        .copied()
+        .zip(slices.iter().map(|slice| &**slice));
+    queue.gather(pieces.rev(), &mut on_gpu).unwrap();
     assert_same(&queue.download(&on_gpu).unwrap(), &packed);
 
     slices.iter_mut().for_each(|slice| slice.fill(0));

@@ -204,3 +204,22 @@ fn staging_resumes_once_the_driver_pins_again() {
         assert_eq!(sim::pinned_bytes(), 0);
     });
 }
+
+#[test]
+fn small_downloads_stay_right_while_their_slots_go_round() {
+    const LEN: usize = 50_000;
+    let queue = queue();
+    let expected: Vec<u32> = (0..2 * LEN as u32).collect();
+    let on_gpu = queue.upload(&expected).unwrap();
+    let start = |at: usize| queue.download_async(&on_gpu.slice(at..at + LEN), vec![0; LEN]);
+    // The first keeps its slot while the others use several times the memory that slots come from.
+    let first = start(0).unwrap();
+    for at in 1..100 {
+        assert_same(&start(at).unwrap().wait().unwrap(), &expected[at..][..LEN]);
+    }
+    assert_same(&first.wait().unwrap(), &expected[..LEN]);
+    for at in 0..100 {
+        let found = queue.download(&on_gpu.slice(at..at + LEN)).unwrap();
+        assert_same(&found, &expected[at..][..LEN]);
+    }
+}

@@ -22,7 +22,7 @@ extern "C" fn lend(len: usize, boxed: bool) -> *mut u32 {
 /// The `len` elements at `start` are lent to this call.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn increment(start: *mut u32, len: usize) -> bool {
-    // SAFETY: by the caller's promise.
+    // SAFETY: the caller lends these elements to this call alone.
     let elements = unsafe { slice::from_raw_parts_mut(start, len) };
     let queue = Queue::open(0).unwrap();
     let was_direct = || queue.last_path().unwrap().route() == Route::Direct;

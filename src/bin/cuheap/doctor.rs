@@ -79,7 +79,7 @@ fn gpus() -> Result<Section> {
         let name = result::device::get_name(device)?;
         // SAFETY: the driver has just named this device.
         let memory = unsafe { result::device::total_mem(device) }?;
-        // SAFETY: as above.
+        // SAFETY: `device` is a handle that the driver gave out.
         let attribute = |which| unsafe { result::device::get_attribute(device, which) };
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;

@@ -140,7 +140,7 @@ pub(super) unsafe fn copy_and_wait(
     tape: &Tape,
     direction: Direction,
 ) -> Result<Path> {
-    // SAFETY: the terms are this function's own.
+    // SAFETY: the caller has borrowed the tape's memory, and `drive` waits for its copies.
     if unsafe { drive(stream, tape, Flow::Memory(direction), &mut |_| ()) }? {
         return Ok(Path::Pageable);
     }

@@ -26,10 +26,11 @@ const WORTH_WAKING: usize = 2 << 20;
 /// A job that begins this soon after another is taken for one of a series.
 const SERIES_GAP: Duration = Duration::from_millis(1);
 
-type Work<'a> = &'a (dyn Fn(usize) + Sync);
+/// Does the piece of a given number.
+type PieceFn<'a> = &'a (dyn Fn(usize) + Sync);
 
 struct Job<'a> {
-    work: Work<'a>,
+    work: PieceFn<'a>,
     /// The slot's number for piece 0.
     first: usize,
 }
@@ -132,7 +133,7 @@ pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
 }
 
 /// Offers `work` to as many as `wanted` workers while `body` runs.
-pub(super) fn post<R>(work: Work, wanted: usize, body: impl FnOnce(&Posted) -> R) -> R {
+pub(super) fn post<R>(work: PieceFn, wanted: usize, body: impl FnOnce(&Posted) -> R) -> R {
     count();
     let unshared = JobSlot::new();
     let free = JOB_SLOTS
@@ -147,7 +148,7 @@ pub(super) fn post<R>(work: Work, wanted: usize, body: impl FnOnce(&Posted) -> R
 }
 
 /// Calls `work` on `0..pieces`, on as many threads as are free.
-pub(super) fn for_each(pieces: usize, wanted: usize, work: Work) {
+pub(super) fn for_each(pieces: usize, wanted: usize, work: PieceFn) {
     post(work, wanted, |posted| {
         posted.open(pieces);
         while posted.help() {}

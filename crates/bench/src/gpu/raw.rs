@@ -182,8 +182,8 @@ impl Batch {
         };
         let (to, from) = (self.destinations.as_mut_ptr(), self.sources.as_mut_ptr());
         let (sizes, count, mut first) = (self.sizes.as_mut_ptr(), self.sizes.len(), 0);
-        // SAFETY: by the caller's promise. One set of attributes serves every copy from the first
-        // on. The header promises no array to be constant, so all can be written.
+        // SAFETY: the caller keeps the pieces until the wait below. One set of attributes serves every
+        // copy. The header promises no array to be constant, so all can be written.
         let status = unsafe {
             call(
                 to,
@@ -207,7 +207,7 @@ impl Batch {
     /// otherwise the destinations are.
     pub unsafe fn copy_in_loop(&self, upward: bool, stream: &CudaStream) -> Result<()> {
         for ((&from, &to), &size) in self.sources.iter().zip(&self.destinations).zip(&self.sizes) {
-            // SAFETY: by the caller's promise.
+            // SAFETY: the caller keeps the pieces until the wait below, and has said which way they go.
             unsafe {
                 match upward {
                     true => result::memcpy_htod_async(
@@ -257,7 +257,7 @@ pub unsafe fn copy_2d(
         WidthInBytes: width,
         Height: rows,
     };
-    // SAFETY: by the caller's promise.
+    // SAFETY: the caller keeps both blocks until the wait below.
     unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream.cu_stream()) }.result()?;
     Ok(stream.synchronize()?)
 }

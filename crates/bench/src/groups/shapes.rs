@@ -197,7 +197,7 @@ fn batch(
             (0, Interface::Slices) => copy_slices(&mut ends, &pieces),
             // SAFETY: the pieces lie within the stores, which are borrowed exclusively.
             (1, _) => timed(|| unsafe { batch.copy_in_loop(upward, queue.stream()) }),
-            // SAFETY: as above.
+            // SAFETY: the batch's pieces lie within the borrowed stores, and the call waits for them.
             _ => timed(|| unsafe { batch.copy_at_once(queue.stream()) }),
         }?;
         if run.checked {
