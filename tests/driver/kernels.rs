@@ -98,3 +98,34 @@ fn the_checksum_matches_the_hosts_and_sees_order() {
     }
     assert_ne!(kernels::checksum(&[1, 2]), kernels::checksum(&[2, 1]));
 }
+
+#[test]
+fn the_driver_tells_the_layout_of_a_kernels_parameters() {
+    use cudarc::driver::{result, sys};
+
+    // The name is that of a test kernel, since the simulator needs one. It is never launched.
+    const PTX: &std::ffi::CStr = c".version 6.0
+        .target sm_50
+        .address_size 64
+        .visible .entry saxpy(.param .u8 a, .param .f32 b, .param .align 16 .b8 c[48],
+            .param .u16 d, .param .u64 e) { ret; }";
+    type Describe = extern "C" fn(sys::CUfunction, usize, &mut usize, &mut usize) -> u32;
+
+    alone(|_stream| {
+        let Some(describe) = symbol::<Describe>("cuFuncGetParamInfo") else {
+            return cuheap_support::skip("the driver is older than CUDA 12.4");
+        };
+        // SAFETY: the text is a C string, and the module is never unloaded.
+        let function = unsafe {
+            let module = result::module::load_data(PTX.as_ptr().cast()).unwrap();
+            result::module::get_function(module, c"saxpy".into()).unwrap()
+        };
+        let layout = [0, 1, 2, 3, 4].map(|index| {
+            let (mut offset, mut size) = (0, 0);
+            assert_eq!(describe(function, index, &mut offset, &mut size), 0);
+            (offset, size)
+        });
+        assert_eq!(layout, [(0, 1), (4, 4), (16, 48), (64, 2), (72, 8)]);
+        assert_eq!(describe(function, 5, &mut 0, &mut 0), 1);
+    });
+}

@@ -71,3 +71,38 @@ fn empty_blocks_succeed_and_impossible_ones_fail_without_harm() {
         stream.synchronize().unwrap();
     });
 }
+
+#[test]
+fn a_pool_has_high_marks_and_may_have_a_maximum_size() {
+    alone(|stream| {
+        let mut version = 0;
+        call!(cuDriverGetVersion(&mut version));
+        if version < 12020 {
+            return cuheap_support::skip("pools have a maximum size from CUDA 12.2");
+        }
+        // A driver may round sizes up to its own unit, which these are multiples of.
+        let properties: [usize; 11] = [1, 1, 0, 256 * MIB, 0, 0, 0, 0, 0, 0, 0];
+        let (mut pool, mut block, raw) = (std::ptr::null_mut(), 0, stream.cu_stream());
+        call!(cuMemPoolCreate(&mut pool, properties.as_ptr().cast()));
+        call!(cuMemAllocFromPoolAsync(&mut block, 192 * MIB, pool, raw));
+        assert_eq!(
+            code!(cuMemAllocFromPoolAsync(&mut 0, 128 * MIB, pool, raw)),
+            2
+        );
+        call!(cuMemFreeAsync(block, raw));
+        stream.synchronize().unwrap();
+        call!(cuMemAllocFromPoolAsync(&mut block, 128 * MIB, pool, raw));
+        let read = |attribute| {
+            let mut value = 0usize;
+            call!(cuMemPoolGetAttribute(
+                pool,
+                attribute,
+                (&raw mut value).cast()
+            ));
+            value
+        };
+        assert_eq!(read(CU_MEMPOOL_ATTR_USED_MEM_CURRENT), 128 * MIB);
+        assert_eq!(read(CU_MEMPOOL_ATTR_USED_MEM_HIGH), 192 * MIB);
+        assert!((192 * MIB..=256 * MIB).contains(&read(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)));
+    });
+}

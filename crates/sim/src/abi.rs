@@ -9,13 +9,19 @@ pub struct Controls {
     pub fail_call: unsafe extern "C" fn(name: *const c_char, nth: u64, code: u32),
     /// Disarms the fault, and returns the name of the call that it hit, or null.
     pub take_fault: extern "C" fn() -> *const c_char,
+    /// Makes every call with this name fail with `code`, or work again for 0.
+    pub refuse: unsafe extern "C" fn(name: *const c_char, code: u32),
     pub calls: unsafe extern "C" fn(name: *const c_char) -> u64,
     pub calls_in_callbacks: extern "C" fn() -> u64,
     pub calls_in_forked_children: extern "C" fn() -> u64,
     pub violations: extern "C" fn() -> u64,
     pub usage: extern "C" fn(Memory) -> Usage,
     pub prefetch: extern "C" fn(index: usize, &mut Prefetch) -> bool,
-    pub advice: extern "C" fn(address: usize, &mut Advice) -> bool,
+    pub page_size: extern "C" fn() -> usize,
+    /// False if the address is not managed.
+    pub page: extern "C" fn(address: usize, &mut Page) -> bool,
+    pub migrations: extern "C" fn() -> Migrations,
+    pub note_host_access: extern "C" fn(address: usize, bytes: usize, write: bool),
     pub has_context: extern "C" fn(gpu: usize) -> bool,
     pub register_kernel: unsafe extern "C" fn(name: *const c_char, HostKernel),
 }
@@ -60,7 +66,7 @@ pub struct Usage {
     pub total: usize,
 }
 
-/// Where managed pages are sent.
+/// Where managed pages are, or are sent.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Place {
@@ -71,6 +77,46 @@ pub enum Place {
     Host,
     /// The GPU with this ordinal.
     Gpu(usize),
+}
+
+impl Place {
+    /// Its bit in [`Page::copies`].
+    pub(crate) fn bit(self) -> u64 {
+        match self {
+            Self::Unset => 0,
+            Self::Host => 1,
+            Self::Gpu(gpu) => 2 << gpu,
+        }
+    }
+}
+
+/// What the driver knows of one managed page.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Page {
+    /// The places that hold it. Only a page that is mostly read can be in several.
+    pub copies: u64,
+    pub advice: Advice,
+}
+
+impl Page {
+    pub fn is_in(&self, place: Place) -> bool {
+        self.copies & place.bit() != 0
+    }
+}
+
+/// How far managed pages have travelled. A second copy of a mostly read page counts as a move.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Migrations {
+    /// The runs of neighbouring pages that one prefetch or access moved.
+    pub count: usize,
+    /// The bytes, in whole pages, that arrived on any GPU.
+    pub bytes_to_gpus: usize,
+    /// The bytes that arrived on the host.
+    pub bytes_to_host: usize,
+    /// The part of both that an access moved, and not a prefetch.
+    pub faulted_bytes: usize,
 }
 
 /// One accepted prefetch call.

@@ -131,6 +131,8 @@ impl Driver {
         self.modules.retain(|_, module| module.context != handle);
         self.functions
             .retain(|_, function| function.context != handle);
+        self.peer_access
+            .retain(|&(from, to)| from != handle && to != handle);
         self.memory.remove_owned_by(handle);
     }
 }

@@ -3,22 +3,26 @@
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::abi::{Advice, Controls, HostKernel, Memory, Prefetch, Usage};
+use crate::abi::{Controls, HostKernel, Memory, Migrations, Page, Place, Prefetch, Usage};
 use crate::error::Error;
-use crate::{entry, faults, settings, state, work};
+use crate::{entry, faults, memory, settings, state, work};
 
 #[unsafe(no_mangle)]
 static SIM_CONTROLS: Controls = Controls {
     set: settings::set,
     fail_call,
     take_fault,
+    refuse,
     calls,
     calls_in_callbacks,
     calls_in_forked_children,
     violations,
     usage,
     prefetch,
-    advice,
+    page_size,
+    page,
+    migrations,
+    note_host_access,
     has_context,
     register_kernel,
 };
@@ -37,6 +41,11 @@ unsafe extern "C" fn fail_call(name: *const c_char, nth: u64, code: u32) {
 
 extern "C" fn take_fault() -> *const c_char {
     faults::disarm().map_or(std::ptr::null(), CStr::as_ptr)
+}
+
+unsafe extern "C" fn refuse(name: *const c_char, code: u32) {
+    // SAFETY: a refused call's name is a C string.
+    faults::refuse(unsafe { CStr::from_ptr(name) }, Error::check(code).err());
 }
 
 unsafe extern "C" fn calls(name: *const c_char) -> u64 {
@@ -68,12 +77,22 @@ extern "C" fn prefetch(index: usize, out: &mut Prefetch) -> bool {
         .is_some()
 }
 
-extern "C" fn advice(address: usize, out: &mut Advice) -> bool {
-    state::lock()
-        .memory
-        .advice_at(address)
-        .map(|found| *out = found)
-        .is_some()
+extern "C" fn page_size() -> usize {
+    memory::page_size()
+}
+
+extern "C" fn page(address: usize, out: &mut Page) -> bool {
+    let memory = &mut state::lock().memory;
+    let page = memory.placement.pages(address, 1).first().copied();
+    page.map(|page| *out = page).is_some() && memory.find(address).is_some()
+}
+
+extern "C" fn migrations() -> Migrations {
+    state::lock().memory.placement.migrations
+}
+
+extern "C" fn note_host_access(address: usize, bytes: usize, write: bool) {
+    (state::lock().memory.placement).access(address, bytes, Place::Host, write);
 }
 
 extern "C" fn has_context(gpu: usize) -> bool {

@@ -2,7 +2,8 @@
 
 use crate::entry::Out;
 use crate::error::{Error, Result, require};
-use crate::settings;
+use crate::faults;
+use crate::settings::{self, PLATFORM};
 
 const NAME: &[u8] = b"Simulated GPU";
 pub const MAX_PITCH: usize = i32::MAX as usize;
@@ -10,7 +11,7 @@ pub const MAX_PITCH: usize = i32::MAX as usize;
 pub fn ordinal(device: i32) -> Result<usize> {
     let gpu = usize::try_from(device)
         .ok()
-        .filter(|&gpu| gpu < settings::gpus());
+        .filter(|&gpu| gpu < PLATFORM.gpus);
     gpu.ok_or(Error::INVALID_DEVICE)
 }
 
@@ -27,10 +28,14 @@ fn attribute(id: u32) -> Result<i32> {
         39 => 2048,             // threads of a multiprocessor
         40 => 3,                // copy engines
         75 => 9,                // compute capability, major
-        89 => settings::concurrent_managed_access().into(),
         // Overlap, mapped host memory, concurrent kernels, unified addressing, managed memory, host
-        // pointers for registered memory, registration, read-only registration, memory pools.
-        15 | 19 | 31 | 41 | 83 | 91 | 99 | 113 | 115 => 1,
+        // pointers for registered memory.
+        15 | 19 | 31 | 41 | 83 | 91 => 1,
+        88 | 100 => PLATFORM.shares_page_tables.into(),
+        89 => PLATFORM.has_concurrent_managed_access.into(),
+        // Registration, and read-only registration.
+        99 | 113 => (faults::refusal(c"cuMemHostRegister_v2") != Some(Error::NOT_SUPPORTED)).into(),
+        115 => PLATFORM.has_pools.into(),
         9..150 => 0,
         _ => return Err(Error::INVALID_VALUE),
     })
@@ -42,7 +47,7 @@ fn uuid(device: i32) -> Result<[u8; 16]> {
 
 driver_calls! {
     fn cuDeviceGetCount(count: Out<i32>) {
-        count.set(settings::gpus() as i32)
+        count.set(PLATFORM.gpus as i32)
     }
 
     fn cuDeviceGet(out: Out<i32>, device: i32) {

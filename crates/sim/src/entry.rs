@@ -7,8 +7,9 @@ use std::sync::{LazyLock, Once};
 
 use crate::abi::Setting;
 use crate::error::{Error, Result, code_of, require};
+use crate::faults;
 use crate::memory::Mapping;
-use crate::{faults, settings};
+use crate::settings::{self, PLATFORM};
 
 /// Exports each function under its own name. A body gives a [`Result`].
 macro_rules! driver_calls {
@@ -68,6 +69,7 @@ static ON_LOAD: extern "C" fn() = {
         FORKED.store(true, SeqCst);
     }
     extern "C" fn on_load() {
+        settings::read_variables();
         LazyLock::force(&CALLS_IN_CHILDREN);
         // SAFETY: the handler only stores to an atomic.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
@@ -105,7 +107,7 @@ driver_calls! {
     fn cuInit(flags: u32) {
         static FIRST: Once = Once::new();
         require(flags == 0, Error::INVALID_VALUE)?;
-        require(settings::gpus() > 0, Error::NO_DEVICE)?;
+        require(PLATFORM.gpus > 0, Error::NO_DEVICE)?;
         FIRST.call_once(|| {
             // SAFETY: the handler only stores to an atomic.
             unsafe { libc::atexit(at_exit) };
@@ -115,6 +117,6 @@ driver_calls! {
     }
 
     fn cuDriverGetVersion(version: Out<i32>) {
-        version.set(13000)
+        version.set(PLATFORM.release.cuda_version)
     }
 }

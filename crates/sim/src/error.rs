@@ -28,16 +28,21 @@ errors! {
     OUT_OF_MEMORY = 2, c"out of memory";
     NOT_INITIALIZED = 3, c"initialization error";
     DEINITIALIZED = 4, c"driver shutting down";
+    DEVICE_UNAVAILABLE = 46, c"CUDA-capable device(s) is/are busy or unavailable";
     NO_DEVICE = 100, c"no CUDA-capable device is detected";
     INVALID_DEVICE = 101, c"invalid device ordinal";
     INVALID_CONTEXT = 201, c"invalid device context";
+    PEER_ACCESS_UNSUPPORTED = 217, c"peer access is not supported between these two devices";
     INVALID_PTX = 218, c"a PTX JIT compilation failed";
+    JIT_COMPILER_NOT_FOUND = 221, c"PTX JIT compiler library not found";
     OPERATING_SYSTEM = 304, c"OS call failed or operation not supported on this OS";
     INVALID_HANDLE = 400, c"invalid resource handle";
     ILLEGAL_STATE = 401, c"the operation cannot be performed in the present state";
     NOT_FOUND = 500, c"named symbol not found";
     NOT_READY = 600, c"device not ready";
     ILLEGAL_ADDRESS = 700, c"an illegal memory access was encountered";
+    PEER_ACCESS_ALREADY_ENABLED = 704, c"peer access is already enabled";
+    PEER_ACCESS_NOT_ENABLED = 705, c"peer access has not been enabled";
     CONTEXT_IS_DESTROYED = 709, c"context is destroyed";
     HOST_MEMORY_ALREADY_REGISTERED = 712, c"part or all of the requested memory range is already mapped";
     HOST_MEMORY_NOT_REGISTERED = 713, c"pointer does not correspond to a registered memory region";
@@ -60,7 +65,7 @@ errors! {
 impl Error {
     /// Whether the context is lost for good.
     pub fn is_sticky(self) -> bool {
-        matches!(self.0, 226 | 700 | 702 | 714..=719 | 721 | 810 | 911)
+        matches!(self.0, 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
     }
 
     pub fn check(code: u32) -> Result {

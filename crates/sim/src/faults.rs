@@ -20,13 +20,23 @@ struct Calls {
     counts: BTreeMap<&'static CStr, u64>,
     armed: Option<Fault>,
     hit: Option<&'static CStr>,
+    /// The calls that fail every time.
+    refused: BTreeMap<CString, Error>,
 }
 
 static CALLS: Mutex<Calls> = Mutex::new(Calls {
     counts: BTreeMap::new(),
     armed: None,
     hit: None,
+    refused: BTreeMap::new(),
 });
+
+impl Calls {
+    fn refusal(&self, call: &CStr) -> Option<Error> {
+        let mut refused = self.refused.iter();
+        refused.find_map(|(name, &error)| matches(Some(name), call).then_some(error))
+    }
+}
 
 pub static VIOLATIONS: AtomicU64 = AtomicU64::new(0);
 
@@ -38,7 +48,7 @@ fn matches(wanted: Option<&CStr>, call: &CStr) -> bool {
     })
 }
 
-/// Counts a call, and fails it if its turn has come.
+/// Counts a call, and fails it if its turn has come or it is refused.
 pub fn count_call(name: &'static CStr) -> Result {
     let mut calls = CALLS.lock();
     *calls.counts.entry(name).or_default() += 1;
@@ -46,10 +56,12 @@ pub fn count_call(name: &'static CStr) -> Result {
         fault.countdown -= u64::from(matches(fault.name.as_deref(), name));
         fault.countdown == 0
     });
-    let Some(Fault { error, .. }) = due else {
+    if due.is_some() {
+        calls.hit = Some(name);
+    }
+    let Some(error) = due.map(|fault| fault.error).or(calls.refusal(name)) else {
         return Ok(());
     };
-    calls.hit = Some(name);
     drop(calls);
     if error.is_sticky() {
         state::lock()
@@ -80,6 +92,19 @@ pub fn disarm() -> Option<&'static CStr> {
     let mut calls = CALLS.lock();
     calls.armed = None;
     calls.hit.take()
+}
+
+/// Makes every call with this name fail from now on, or work again for `None`.
+pub fn refuse(name: &CStr, error: Option<Error>) {
+    let refused = &mut CALLS.lock().refused;
+    match error {
+        Some(error) => refused.insert(name.to_owned(), error),
+        None => refused.remove(name),
+    };
+}
+
+pub fn refusal(call: &CStr) -> Option<Error> {
+    CALLS.lock().refusal(call)
 }
 
 pub fn violation(what: &str, address: usize) {

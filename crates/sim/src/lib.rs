@@ -18,6 +18,15 @@ mod device;
 mod error;
 mod faults;
 mod memory;
+mod release;
 mod settings;
 mod state;
 mod work;
+
+// cuheap's own readers, so that the simulator's variables take values just as its settings do.
+#[allow(dead_code)]
+#[path = "../../../src/base/text.rs"]
+mod base;
+#[allow(dead_code)]
+#[path = "../../../src/config/format.rs"]
+mod format;

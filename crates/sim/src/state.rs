@@ -1,7 +1,7 @@
 //! The driver's tables. Each module adds the methods for its own part.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
@@ -68,6 +68,8 @@ pub struct Driver {
     /// Graphs and their executable forms alike.
     pub graphs: Table<Vec<Op>>,
     pub pools: Table<Pool>,
+    /// Pairs of a context and another whose memory its kernels may use.
+    pub peer_access: BTreeSet<(Handle, Handle)>,
     pub memory: AddressSpace,
     pub prefetches: Vec<Prefetch>,
 }

@@ -12,7 +12,8 @@
 //! # Ok::<(), cudarc::driver::DriverError>(())
 //! ```
 //!
-//! These variables are read at start-up, so a test sets them through [`isolated`]:
+//! These variables are read at start-up, so a test sets them through [`isolated`]. Sizes and switches
+//! are written as cuheap's own are, and a bad value ends the program with a message.
 //!
 //! | Variable | Meaning |
 //! |---|---|
@@ -20,6 +21,11 @@
 //! | `CUHEAP_SIM_QUIET` | if set, loading the simulator is not announced |
 //! | `CUHEAP_SIM_GPUS` | number of GPUs (1); at `0`, `cuInit` finds no device |
 //! | `CUHEAP_SIM_CONCURRENT_MANAGED` | `0`: the CPU faults on managed memory during a kernel |
+//! | `CUHEAP_SIM_DRIVER` | the release: `470`, `525`, `535`, `550`, `570`, `580` (the default) or `595`. It lacks the calls that came later |
+//! | `CUHEAP_SIM_REFUSE` | calls that always fail, with their codes: `cuModuleLoadData=221` (no JIT), `cuMemHostRegister=801,cuMemPoolCreate=2` |
+//! | `CUHEAP_SIM_POOLS` | `0`: the GPUs have no memory pools |
+//! | `CUHEAP_SIM_PEERS` | `1`: each GPU can be given access to the others' memory |
+//! | `CUHEAP_SIM_SHARED_PAGE_TABLES` | `1`: kernels reach pageable memory, and copies of it do not block |
 //! | `CUHEAP_SIM_HIDE` | symbols that the driver lacks, with commas between; `cuMem*` and `*` are patterns |
 //! | `CUHEAP_SIM_DEVICE_BYTES` | memory of each GPU (16 GiB) |
 //! | `CUHEAP_SIM_MAX_PIN_BYTES` | larger pins are refused |
@@ -34,6 +40,8 @@ mod isolate;
 pub mod kernels;
 mod loader;
 pub mod random;
+#[path = "../../sim/src/release.rs"]
+mod release;
 pub mod sim;
 
 use std::io::Write;

@@ -13,10 +13,14 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Once, OnceLock};
 
 use crate::abi::Controls;
+use crate::release::Release;
 
 pub static CONTROLS: OnceLock<&Controls> = OnceLock::new();
 
 const FILE_NAME: &str = "libcuheap_sim.so";
+/// `OUT_DIR` is `<profile>/build/<package>/out`. Unlike a path that the build script worked out, it
+/// is not stale in a copy of the target folder.
+const BUILT_IN: &str = concat!(env!("OUT_DIR"), "/../../../deps");
 type PathBuffer = [u8; libc::PATH_MAX as usize];
 
 /// The constructor behind [`init!`](crate::init).
@@ -85,22 +89,25 @@ fn locate(buffer: &mut PathBuffer) -> (&CStr, File) {
         .unwrap_or(executable)
         .as_os_str()
         .as_bytes();
-    for folder in [env!("CUHEAP_DEPS_DIR").as_bytes(), beside] {
+    for folder in [BUILT_IN.as_bytes(), beside] {
         if let Some(file) = open(join(buffer, folder, format_args!("{FILE_NAME}"))) {
             return (join(buffer, folder, format_args!("{FILE_NAME}")), file);
         }
     }
     fail(format_args!(
-        "{FILE_NAME} is neither in {} nor beside the program",
-        env!("CUHEAP_DEPS_DIR")
+        "{FILE_NAME} is neither in {BUILT_IN} nor beside the program"
     ))
 }
 
 fn load_simulator() {
     let mut buffer: PathBuffer = [0; _];
     let (mut path, file) = locate(&mut buffer);
-    if let hidden @ [_, ..] = variable(c"CUHEAP_SIM_HIDE") {
-        let copy = copy_without(file, hidden)
+    let hidden = variable(c"CUHEAP_SIM_HIDE");
+    // The simulator itself reports a release that it does not know.
+    let release = str::from_utf8(variable(c"CUHEAP_SIM_DRIVER")).ok();
+    let release = release.and_then(|name| Release::named(name.trim()));
+    if !hidden.is_empty() || release.is_some() {
+        let copy = copy_without(file, hidden, release.unwrap_or(Release::DEFAULT))
             .unwrap_or_else(|error| fail(format_args!("cannot hide symbols: {error}")));
         path = join(
             &mut buffer,
@@ -131,8 +138,9 @@ fn load_simulator() {
     }
 }
 
-/// A copy of the library in which the driver calls that match `patterns` have other names.
-fn copy_without(mut library: File, patterns: &[u8]) -> std::io::Result<File> {
+/// A copy of the library in which the driver calls that match `patterns`, or that `release` lacks,
+/// have other names.
+fn copy_without(mut library: File, patterns: &[u8], release: Release) -> std::io::Result<File> {
     // SAFETY: the name is a C string.
     let descriptor = unsafe { libc::memfd_create(c"libcuda".as_ptr(), libc::MFD_CLOEXEC) };
     if descriptor < 0 {
@@ -151,7 +159,8 @@ fn copy_without(mut library: File, patterns: &[u8]) -> std::io::Result<File> {
             Some(prefix) => name.starts_with(prefix),
             None => name == pattern,
         };
-        if is_driver_call && patterns.split(|&byte| byte == b',').any(matches) {
+        let mut patterns = patterns.split(|&byte| byte == b',');
+        if is_driver_call && (release.lacks(name) || patterns.any(matches)) {
             name[0] = b'_';
         }
     }

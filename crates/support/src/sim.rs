@@ -6,8 +6,8 @@
 use std::ffi::{CStr, CString};
 use std::time::Duration;
 
-pub use crate::abi::{Advice, Memory, Place, Prefetch, Usage};
-use crate::abi::{Controls, Setting};
+pub use crate::abi::{Advice, Memory, Migrations, Place, Prefetch, Usage};
+use crate::abi::{Controls, Page, Setting};
 
 fn controls() -> &'static Controls {
     crate::loader::CONTROLS
@@ -87,6 +87,27 @@ pub fn fail_nth_call_to(name: &str, nth: u64, code: u32) -> Fault {
     Fault::arm(Some(&c_name(name)), nth, code)
 }
 
+/// A call that keeps failing until this is dropped.
+#[must_use = "dropping a refusal ends it"]
+pub struct Refusal(CString);
+
+impl Drop for Refusal {
+    fn drop(&mut self) {
+        // SAFETY: the name is a C string.
+        unsafe { (controls().refuse)(self.0.as_ptr(), 0) };
+    }
+}
+
+/// Makes every call with this name do nothing and return `code`, as `CUHEAP_SIM_REFUSE` does from
+/// the start. Any number of calls may be refused at once.
+pub fn refuse(name: &str, code: u32) -> Refusal {
+    assert!(code > 0, "code 0 is success");
+    let name = c_name(name);
+    // SAFETY: the name is a C string.
+    unsafe { (controls().refuse)(name.as_ptr(), code) };
+    Refusal(name)
+}
+
 /// How many driver calls this process has made.
 pub fn total_calls() -> u64 {
     // SAFETY: null stands for every call.
@@ -135,10 +156,82 @@ pub fn prefetches() -> Vec<Prefetch> {
     (0..).map_while(entry).collect()
 }
 
+fn page_at(address: usize) -> Option<Page> {
+    let mut page = Page::default();
+    (controls().page)(address, &mut page).then_some(page)
+}
+
+/// The page of each part of a managed range, and the length of that part.
+#[track_caller]
+fn parts(start: usize, bytes: usize) -> Vec<(Page, usize)> {
+    let (size, end) = ((controls().page_size)(), start + bytes);
+    let (mut parts, mut at) = (Vec::new(), start);
+    while at < end {
+        let next = end.min((at + 1).next_multiple_of(size));
+        parts.push((page_at(at).expect("the range is managed"), next - at));
+        at = next;
+    }
+    parts
+}
+
 /// The advice in force at an address, or `None` if it is not managed.
 pub fn advice<T: ?Sized>(pointer: *const T) -> Option<Advice> {
-    let mut advice = Advice::default();
-    (controls().advice)(pointer.addr(), &mut advice).then_some(advice)
+    page_at(pointer.addr()).map(|page| page.advice)
+}
+
+/// The advice over a managed range, in order, with one entry for each run of pages that agree.
+#[track_caller]
+pub fn advice_over<T: ?Sized>(start: *const T, bytes: usize) -> Vec<Advice> {
+    let parts = parts(start.addr(), bytes);
+    let mut advice: Vec<_> = parts.iter().map(|(page, _)| page.advice).collect();
+    advice.dedup();
+    advice
+}
+
+/// Every place that holds any of a managed range: the host first, and then GPUs by ordinal. Pages
+/// move when work runs, so wait for it first.
+#[track_caller]
+pub fn places<T: ?Sized>(start: *const T, bytes: usize) -> Vec<Place> {
+    let parts = parts(start.addr(), bytes);
+    let copies = parts.iter().fold(0, |all, (page, _)| all | page.copies);
+    let all = std::iter::once(Place::Host).chain((0..63).map(Place::Gpu));
+    all.filter(|place| copies & place.bit() != 0).collect()
+}
+
+/// How many bytes of a managed range are in `place`.
+#[track_caller]
+pub fn bytes_in<T: ?Sized>(place: Place, start: *const T, bytes: usize) -> usize {
+    let parts = parts(start.addr(), bytes);
+    let there = parts.iter().filter(|(page, _)| page.is_in(place));
+    there.map(|(_, len)| len).sum()
+}
+
+/// All the migrations of managed pages so far.
+pub fn migrations() -> Migrations {
+    (controls().migrations)()
+}
+
+/// The migrations that happen during `body`, which should wait for the work that it queues.
+pub fn migrations_during(body: impl FnOnce()) -> Migrations {
+    let before = migrations();
+    body();
+    let after = migrations();
+    Migrations {
+        count: after.count - before.count,
+        bytes_to_gpus: after.bytes_to_gpus - before.bytes_to_gpus,
+        bytes_to_host: after.bytes_to_host - before.bytes_to_host,
+        faulted_bytes: after.faulted_bytes - before.faulted_bytes,
+    }
+}
+
+/// Moves managed pages as the CPU's reading them would. The simulator cannot see loads and stores.
+pub fn note_host_read<T: ?Sized>(start: *const T, bytes: usize) {
+    (controls().note_host_access)(start.addr(), bytes, false);
+}
+
+/// Moves managed pages as the CPU's writing them would.
+pub fn note_host_write<T: ?Sized>(start: *const T, bytes: usize) {
+    (controls().note_host_access)(start.addr(), bytes, true);
 }
 
 /// Whether this GPU has a live context.

@@ -102,6 +102,63 @@ fn a_fault_fires_once_on_the_chosen_call() {
 }
 
 #[test]
+fn refusals_last_until_they_are_dropped() {
+    simulated(
+        &[("CUHEAP_SIM_REFUSE", "cuMemHostRegister=801, cuMemAlloc=2")],
+        || {
+            let (_stream, memory) = (new_stream(), pages(PAGE));
+            let refusal = sim::refuse("cuCtxSynchronize", 999);
+            for _ in 0..3 {
+                let codes = [
+                    try_register(&memory),
+                    code!(cuMemAlloc_v2(&mut 0, 1)),
+                    code!(cuCtxSynchronize()),
+                ];
+                assert_eq!(codes, [801, 2, 999]);
+            }
+            drop(refusal);
+            assert_eq!((code!(cuCtxSynchronize()), try_register(&memory)), (0, 801));
+        },
+    );
+}
+
+#[test]
+fn sizes_are_written_as_cuheaps_are() {
+    for size in ["256M", " 0.25 GiB ", "268435456"] {
+        simulated(&[("CUHEAP_SIM_DEVICE_BYTES", size)], || {
+            assert_eq!(new_stream().context().mem_get_info().unwrap().1, 256 * MIB);
+        });
+    }
+}
+
+#[test]
+fn a_bad_value_stops_the_program_and_says_what_would_do() {
+    if !on_simulator() {
+        return cuheap_support::skip("needs the simulator");
+    }
+    for (name, value, takes) in [
+        ("CUHEAP_SIM_DEVICE_BYTES", "12 cows", "a size such as"),
+        ("CUHEAP_SIM_GPUS", "64", "a number from 0 to 63"),
+        ("CUHEAP_SIM_POOLS", "maybe", "1, true"),
+        ("CUHEAP_SIM_DRIVER", "390", "a driver branch"),
+        (
+            "CUHEAP_SIM_REFUSE",
+            "cuInit",
+            "calls with their error codes",
+        ),
+    ] {
+        let mut program = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = program.arg("--list").env(name, value).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(2), "{message}");
+        assert!(
+            message.contains(&format!("{name} takes {takes}")),
+            "{message}"
+        );
+    }
+}
+
+#[test]
 fn jitter_delays_work_and_keeps_its_order() {
     simulated(&[], || {
         let (streams, start) = ([new_stream(), new_stream()], Instant::now());

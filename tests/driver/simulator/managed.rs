@@ -5,7 +5,7 @@ use cuheap_support::sim::{self, Advice, Place, Prefetch};
 use super::simulated;
 use crate::common::*;
 
-fn managed(bytes: usize) -> u64 {
+pub fn managed(bytes: usize) -> u64 {
     assert!(cuheap_support::managed_allowed());
     let mut address = 0;
     call!(cuMemAllocManaged(

@@ -2,6 +2,8 @@
 
 mod controls;
 mod managed;
+mod placement;
+mod platforms;
 mod strictness;
 
 use cuheap_support::isolated;

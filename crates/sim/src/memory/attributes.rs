@@ -31,7 +31,12 @@ fn write(driver: &Driver, out: &AnyOut, id: u32, address: usize) -> Result {
         11 => out.set(of(&|region| region.start)),
         12 => out.set(of(&|region| region.len)),
         13 => out.set(of(&|_| 1) as u32),
-        16 => out.set(of(&|region| if region.read_only { 1 } else { 3 }) as u32),
+        // What the current context's GPU may do with it.
+        16 => out.set(of(&|region| match driver.current() {
+            Ok(context) if !driver.is_reachable(region, &context) => 0,
+            _ if region.read_only => 1,
+            _ => 3,
+        }) as u32),
         17 => out.set(of(&|region| if pooled(region) { region.owner } else { 0 })),
         _ => Err(Error::INVALID_VALUE),
     }

@@ -1,16 +1,16 @@
 //! Managed memory, its advice and prefetches.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::mapping::{Mapping, PAGE};
+use super::mapping::{Mapping, is_mapped};
+use super::placement::Change;
 use super::space::{AddressSpace, Pages, Region, allocating_context};
-use crate::abi::{Advice, Memory, Place, Prefetch};
+use crate::abi::{Memory, Place, Prefetch};
 use crate::device::ordinal;
 use crate::entry::Out;
 use crate::error::{Error, Result, require};
-use crate::settings::concurrent_managed_access;
+use crate::settings::PLATFORM;
 use crate::state::{self, Handle};
 use crate::work::Op;
 
@@ -48,24 +48,15 @@ impl Location {
     fn migration_target(self) -> Result<Place> {
         let place = self.place()?;
         require(
-            place == Place::Host || concurrent_managed_access(),
+            place == Place::Host || PLATFORM.has_concurrent_managed_access,
             Error::INVALID_DEVICE,
         )?;
         Ok(place)
     }
 }
 
-#[derive(Clone, Copy)]
-enum Change {
-    ReadMostly(bool),
-    Preferred(Place),
-    AccessedBy(Place, bool),
-}
-
 #[derive(Default)]
 pub struct ManagedState {
-    /// By region: every change of advice, oldest first, with the pages that it covers.
-    advice: BTreeMap<usize, Vec<(Range<usize>, Change)>>,
     /// By region: what the CPU loses during any kernel, where access is not concurrent.
     exclusive: BTreeMap<usize, Arc<Pages>>,
     unfinished_kernels: usize,
@@ -73,7 +64,6 @@ pub struct ManagedState {
 
 impl ManagedState {
     pub(super) fn forget(&mut self, region: &Region) {
-        self.advice.remove(&region.start);
         self.exclusive.remove(&region.start);
     }
 
@@ -111,29 +101,22 @@ impl AddressSpace {
         region.cloned().ok_or(Error::INVALID_VALUE)
     }
 
-    pub fn advice_at(&self, address: usize) -> Option<Advice> {
-        let region = self.managed_range(address, 1).ok()?;
-        let history = self.managed.advice.get(&region.start).into_iter().flatten();
-        let mut advice = Advice::default();
-        for (_, change) in history.filter(|(pages, _)| pages.contains(&address)) {
-            match *change {
-                Change::ReadMostly(on) => advice.read_mostly = on,
-                Change::Preferred(place) => advice.preferred = place,
-                Change::AccessedBy(Place::Gpu(gpu), true) => advice.accessed_by_gpus |= 1 << gpu,
-                Change::AccessedBy(Place::Gpu(gpu), false) => {
-                    advice.accessed_by_gpus &= !(1 << gpu)
-                }
-                Change::AccessedBy(_, on) => advice.accessed_by_host = on,
+    /// Checks a range for advice or a prefetch. Where the GPUs share the host's page tables, those
+    /// take pageable memory too, whose place is not kept.
+    fn check_steerable(&self, address: usize, len: usize) -> Result {
+        match self.find(address) {
+            None if PLATFORM.shares_page_tables => {
+                require(len > 0 && is_mapped(address, len), Error::INVALID_VALUE)
             }
+            _ => self.managed_range(address, len).map(drop),
         }
-        Some(advice)
     }
 }
 
 fn advise(address: usize, len: usize, advice: u32, location: Location) -> Result {
     let mut driver = state::lock();
     driver.current()?;
-    let region = driver.memory.managed_range(address, len)?;
+    driver.memory.check_steerable(address, len)?;
     let change = match advice {
         1 | 2 => Change::ReadMostly(advice == 1),
         3 => Change::Preferred(location.migration_target()?),
@@ -141,24 +124,28 @@ fn advise(address: usize, len: usize, advice: u32, location: Location) -> Result
         5 | 6 => Change::AccessedBy(location.migration_target()?, advice == 5),
         _ => return Err(Error::INVALID_VALUE),
     };
-    let pages = address - address % PAGE..(address + len).next_multiple_of(PAGE);
-    driver
-        .memory
-        .managed
-        .advice
-        .entry(region.start)
-        .or_default()
-        .push((pages, change));
+    driver.memory.placement.advise(address, len, change);
     Ok(())
 }
 
 fn prefetch(address: usize, bytes: usize, location: Location, stream: Handle) -> Result {
     let mut driver = state::lock();
     let stream = driver.stream_for_work(stream)?;
-    driver.memory.managed_range(address, bytes)?;
-    require(concurrent_managed_access(), Error::INVALID_DEVICE)?;
+    driver.memory.check_steerable(address, bytes)?;
+    require(
+        PLATFORM.has_concurrent_managed_access,
+        Error::INVALID_DEVICE,
+    )?;
     let to = location.migration_target()?;
-    driver.submit(stream, Op::new([], || Ok(())))?;
+    // A prefetch may outlast its memory. Keeping the mapping keeps new blocks from these addresses.
+    let kept = driver.memory.find(address).cloned();
+    let migrate = move || {
+        if kept.is_some() {
+            state::lock().memory.placement.prefetch(address, bytes, to);
+        }
+        Ok(())
+    };
+    driver.submit(stream, Op::new([], migrate))?;
     driver.prefetches.push(Prefetch { address, bytes, to });
     Ok(())
 }
@@ -171,13 +158,14 @@ driver_calls! {
             Error::INVALID_VALUE,
         )?;
         let front = Mapping::shared(len.saturating_add(ALIGNMENT))?.absent_after_fork();
-        let back = (!concurrent_managed_access())
+        let back = (!PLATFORM.has_concurrent_managed_access)
             .then(|| front.alias())
             .transpose()?;
         let pages = Arc::new(Pages { front, back });
         let region = Region::fresh(Memory::Managed, &context, pages, ALIGNMENT, len);
         let memory = &mut state::lock().memory;
         memory.managed.attach(&region, flags);
+        memory.placement.add(&region);
         out.set(memory.insert(region).start)
     }
 
@@ -202,18 +190,12 @@ driver_calls! {
 
     // Of the attributes, only "read mostly": whether every page of the range is.
     fn cuMemRangeGetAttribute(out: Out<i32>, size: usize, id: u32, address: usize, len: usize) {
-        let memory = &state::lock().memory;
+        let memory = &mut state::lock().memory;
         memory.managed_range(address, len)?;
         require(id == 1, Error::NOT_SUPPORTED)?;
         require(size == size_of::<i32>(), Error::INVALID_VALUE)?;
-        let mut pages = (address..address + len)
-            .step_by(PAGE)
-            .chain([address + len - 1]);
-        out.set(
-            pages
-                .all(|page| memory.advice_at(page).is_some_and(|it| it.read_mostly))
-                .into(),
-        )
+        let pages = memory.placement.pages(address, len);
+        out.set(pages.iter().all(|page| page.advice.read_mostly).into())
     }
 
     fn cuMemPrefetchAsync(address: usize, len: usize, device: i32, stream: Handle) {

@@ -2,11 +2,15 @@
 
 use crate::error::{Error, Result, require};
 
-pub const PAGE: usize = 4096;
 /// What fresh and freed memory is filled with.
 const DIRT: u8 = 0xDB;
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+pub fn page_size() -> usize {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
 
 /// An anonymous mapping, unmapped on drop.
 pub struct Mapping {
@@ -90,7 +94,8 @@ impl Drop for Mapping {
 }
 
 fn whole_pages(address: usize, len: usize) -> (*mut libc::c_void, usize) {
-    ((address - address % PAGE) as _, len + address % PAGE)
+    let offset = address % page_size();
+    ((address - offset) as _, len + offset)
 }
 
 pub fn is_mapped(address: usize, len: usize) -> bool {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::device::Slab;
 use super::managed::ManagedState;
 use super::mapping::{Mapping, is_mapped};
+use super::placement::Placement;
 use crate::abi::{Memory, Usage};
 use crate::context::{self, Context};
 use crate::error::{Error, Result, require};
@@ -117,6 +118,7 @@ pub struct AddressSpace {
     pub(super) taken: BTreeMap<usize, usize>,
     pub(super) slab: Option<Slab>,
     pub(super) managed: ManagedState,
+    pub placement: Placement,
 }
 
 impl AddressSpace {
@@ -146,7 +148,10 @@ impl AddressSpace {
     /// Takes a region out of the address space. Its free is counted separately.
     pub(super) fn forget(&mut self, region: &Region) {
         self.regions.remove(&region.start);
-        self.managed.forget(region);
+        if region.memory == Memory::Managed {
+            self.managed.forget(region);
+            self.placement.forget(region);
+        }
         if region.memory == Memory::Device {
             *self.taken.entry(region.gpu).or_default() -= region.len;
         }

@@ -1,95 +1,17 @@
-//! Copies and memsets. An end's first byte decides what memory it is.
+//! Copies and memsets.
 
-use std::sync::Arc;
-
+use super::end::Side::{Device, Host, Unified};
+use super::end::{End, Located, Shape};
 use super::op::Op;
 use super::stream::LEGACY;
 use crate::device::MAX_PITCH;
 use crate::error::{Error, Result, require};
-use crate::memory::{Region, is_mapped};
-use crate::state::{self, Driver, Handle};
+use crate::settings::PLATFORM;
+use crate::state::{self, Handle};
 
 /// The driver's own buffer for pageable uploads. The call returns once the last bytes are in it,
 /// which is before they reach the GPU.
 const STAGING_BYTES: usize = 2 << 20;
-
-/// One end of a copy, as the caller gave it.
-#[derive(Clone, Copy)]
-struct End {
-    address: usize,
-    pitch: usize,
-    may_be_pageable: bool,
-}
-
-impl End {
-    fn any(address: usize) -> Self {
-        Self {
-            address,
-            pitch: 0,
-            may_be_pageable: true,
-        }
-    }
-
-    fn device(address: usize) -> Self {
-        Self {
-            may_be_pageable: false,
-            ..Self::any(address)
-        }
-    }
-
-    fn locate(self, driver: &Driver, shape: Shape, write: bool) -> Result<Located> {
-        let span = self
-            .pitch
-            .checked_mul(shape.rows - 1)
-            .and_then(|it| it.checked_add(shape.width));
-        let span = span.filter(|span| self.address.checked_add(*span).is_some());
-        let span = span.ok_or(Error::INVALID_VALUE)?;
-        let region = driver.memory.find(self.address).cloned();
-        let bytes = match &region {
-            Some(region) => region.resolve(self.address, span, write),
-            None => (self.may_be_pageable && is_mapped(self.address, span)).then_some(self.address),
-        };
-        Ok(Located {
-            bytes: bytes.ok_or(Error::INVALID_VALUE)?,
-            pitch: self.pitch,
-            region,
-        })
-    }
-}
-
-#[derive(Clone)]
-struct Located {
-    /// Where the simulator finds the first row.
-    bytes: usize,
-    pitch: usize,
-    /// `None` for pageable memory.
-    region: Option<Arc<Region>>,
-}
-
-impl Located {
-    fn is_host(&self) -> bool {
-        self.region.as_ref().is_none_or(|region| region.is_host())
-    }
-
-    fn skip(&self, bytes: usize) -> Self {
-        Self {
-            bytes: self.bytes + bytes,
-            ..self.clone()
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Shape {
-    width: usize,
-    rows: usize,
-}
-
-impl Shape {
-    fn row(width: usize) -> Self {
-        Self { width, rows: 1 }
-    }
-}
 
 fn move_rows(to: &Located, from: &Located, shape: Shape) {
     for row in 0..shape.rows {
@@ -106,6 +28,8 @@ fn direct(to: Located, from: Located, shape: Shape) -> Op {
             .into_iter()
             .flatten(),
         move || {
+            from.note_access(shape, false);
+            to.note_access(shape, true);
             move_rows(&to, &from, shape);
             Ok(())
         },
@@ -114,15 +38,11 @@ fn direct(to: Located, from: Located, shape: Shape) -> Op {
 
 /// Reads the source now, and delivers it in its turn.
 fn staged(to: Located, from: &Located, shape: Shape) -> Op {
-    let packed = move |bytes: *const u8| Located {
-        bytes: bytes as usize,
-        pitch: shape.width,
-        region: None,
-    };
     let mut staging = vec![0u8; shape.width * shape.rows];
-    move_rows(&packed(staging.as_mut_ptr()), from, shape);
+    move_rows(&Located::packed(staging.as_mut_ptr(), shape), from, shape);
     Op::new(to.region.clone(), move || {
-        move_rows(&to, &packed(staging.as_ptr()), shape);
+        to.note_access(shape, true);
+        move_rows(&to, &Located::packed(staging.as_ptr(), shape), shape);
         Ok(())
     })
 }
@@ -137,18 +57,20 @@ fn copy(to: End, from: End, shape: Shape, stream: Option<Handle>) -> Result {
     if shape.width == 0 || shape.rows == 0 {
         return Ok(());
     }
-    let (to, from) = (
-        to.locate(&driver, shape, true)?,
-        from.locate(&driver, shape, false)?,
-    );
     let context = driver.streams[&key].context.clone();
-    let is_pageable_upload = from.region.is_none() && !to.is_host();
+    let (to, from) = (
+        to.locate(&mut driver, context.gpu, shape, true)?,
+        from.locate(&mut driver, context.gpu, shape, false)?,
+    );
+    // A GPU that shares the host's page tables needs no staging, so nothing makes the call wait.
+    let needs_staging = |end: &Located| end.region.is_none() && !PLATFORM.shares_page_tables;
+    let is_pageable_upload = needs_staging(&from) && !to.is_host();
 
     let awaited = if !is_pageable_upload || driver.streams[&key].capture.is_some() {
         let blocks = match (to.is_host(), from.is_host()) {
             (true, true) => true,
             (false, false) => false,
-            _ => to.region.is_none() || stream.is_none(),
+            _ => needs_staging(&to) || stream.is_none(),
         };
         driver
             .submit(key, direct(to, from, shape))?
@@ -190,9 +112,9 @@ impl PitchedEnd {
         let fits = shape.rows <= 1 || self.pitch >= self.x.saturating_add(shape.width);
         require(fits && self.pitch <= MAX_PITCH, Error::INVALID_VALUE)?;
         let base = match self.memory_type {
-            1 => End::any(self.host),
-            2 => End::device(self.device),
-            4 => End::any(self.device),
+            1 => Host.at(self.host),
+            2 => Device.at(self.device),
+            4 => Unified.at(self.device),
             _ => return Err(Error::INVALID_VALUE),
         };
         Ok(End {
@@ -239,15 +161,17 @@ fn fill<T: Copy + Send + Sync + 'static>(
     }
     require(address.is_multiple_of(size_of::<T>()), Error::INVALID_VALUE)?;
     let shape = Shape::row(count.saturating_mul(size_of::<T>()));
-    let to = End::device(address).locate(&driver, shape, true)?;
+    let gpu = driver.streams[&key].context.gpu;
+    let to = Device.at(address).locate(&mut driver, gpu, shape, true)?;
     let op = Op::new(to.region.clone(), move || {
+        to.note_access(shape, true);
         let (first, mut filled) = (to.bytes as *mut T, 1);
         // SAFETY: the range was checked, is aligned and is kept alive by the operation.
         unsafe { first.write(value) };
         // Doubling is as fast as `memcpy` at any optimisation level.
         while filled < count {
             let more = filled.min(count - filled).min(1 << 16);
-            // SAFETY: as above, and `more` elements are filled already.
+            // SAFETY: both parts lie in the checked range, and the first is filled already.
             unsafe { first.add(filled).copy_from_nonoverlapping(first, more) };
             filled += more;
         }
@@ -258,47 +182,47 @@ fn fill<T: Copy + Send + Sync + 'static>(
 
 driver_calls! {
     fn cuMemcpy(to: usize, from: usize, len: usize) {
-        copy(End::any(to), End::any(from), Shape::row(len), None)
+        copy(Unified.at(to), Unified.at(from), Shape::row(len), None)
     }
 
     fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: Handle) {
-        copy(End::any(to), End::any(from), Shape::row(len), Some(stream))
+        copy(Unified.at(to), Unified.at(from), Shape::row(len), Some(stream))
     }
 
     fn cuMemcpyHtoD_v2(to: usize, from: usize, len: usize) {
-        copy(End::device(to), End::any(from), Shape::row(len), None)
+        copy(Device.at(to), Host.at(from), Shape::row(len), None)
     }
 
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: Handle) {
         copy(
-            End::device(to),
-            End::any(from),
+            Device.at(to),
+            Host.at(from),
             Shape::row(len),
             Some(stream),
         )
     }
 
     fn cuMemcpyDtoH_v2(to: usize, from: usize, len: usize) {
-        copy(End::any(to), End::device(from), Shape::row(len), None)
+        copy(Host.at(to), Device.at(from), Shape::row(len), None)
     }
 
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: Handle) {
         copy(
-            End::any(to),
-            End::device(from),
+            Host.at(to),
+            Device.at(from),
             Shape::row(len),
             Some(stream),
         )
     }
 
     fn cuMemcpyDtoD_v2(to: usize, from: usize, len: usize) {
-        copy(End::device(to), End::device(from), Shape::row(len), None)
+        copy(Device.at(to), Device.at(from), Shape::row(len), None)
     }
 
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: Handle) {
         copy(
-            End::device(to),
-            End::device(from),
+            Device.at(to),
+            Device.at(from),
             Shape::row(len),
             Some(stream),
         )
@@ -313,8 +237,8 @@ driver_calls! {
         stream: Handle,
     ) {
         copy(
-            End::device(to),
-            End::device(from),
+            Device.at(to),
+            Device.at(from),
             Shape::row(len),
             Some(stream),
         )

@@ -3,15 +3,18 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use super::module::Parameter;
 use super::op::Op;
-use crate::abi::{HostKernel, Launch, Memory};
+use crate::abi::{HostKernel, Launch, Place};
+use crate::context::Context;
 use crate::error::{Error, Result, code_of, require};
-use crate::memory::{Region, wait_for_releases};
+use crate::memory::{Region, populate, wait_for_releases};
+use crate::settings::PLATFORM;
 use crate::state::{self, Handle, Handles};
 
 /// What stands behind [`Launch::private`].
-struct Running {
-    gpu: usize,
+struct Running<'a> {
+    context: &'a Context,
     /// What the kernel has been given, kept alive until it returns.
     touched: RefCell<Vec<Arc<Region>>>,
 }
@@ -19,21 +22,25 @@ struct Running {
 extern "C" fn resolve(launch: &Launch, address: u64, len: usize, write: bool) -> *mut u8 {
     // SAFETY: `run` made the launch, and its `Running` outlives the kernel.
     let running = unsafe { &*launch.private.cast::<Running>() };
-    let region = state::lock().memory.find(address as usize).cloned();
-    let bytes = region.and_then(|region| {
-        // There is no peer access.
-        (region.memory != Memory::Device || region.gpu == running.gpu).then_some(())?;
-        region.check_mapped().ok()?;
-        let bytes = region.resolve(address as usize, len, write);
+    let (address, driver) = (address as usize, state::lock());
+    let Some(region) = driver.memory.find(address).cloned() else {
+        let is_reached = PLATFORM.shares_page_tables && populate(address, len, write);
+        return if is_reached { address } else { 0 } as *mut u8;
+    };
+    let is_reachable = driver.is_reachable(&region, running.context);
+    drop(driver);
+    let bytes = (region.resolve(address, len, write))
+        .filter(|_| is_reachable && region.check_mapped().is_ok());
+    if bytes.is_some() {
+        region.note_access(address, len, Place::Gpu(running.context.gpu), write);
         running.touched.borrow_mut().push(region);
-        bytes
-    });
+    }
     bytes.unwrap_or(0) as *mut u8
 }
 
-fn run(kernel: HostKernel, gpu: usize, blocks: u64, arguments: &[u8]) -> Result {
+fn run(kernel: HostKernel, context: &Context, blocks: u64, arguments: &[u8]) -> Result {
     let running = Running {
-        gpu,
+        context,
         touched: RefCell::default(),
     };
     Error::check(kernel(&Launch {
@@ -116,12 +123,12 @@ driver_calls! {
         let blocks = check_shape([grid_x, grid_y, grid_z], [block_x, block_y, block_z])?;
         require(extra == 0, Error::NOT_SUPPORTED)?;
         require(
-            function.parameter_sizes.is_empty() || !parameters.is_null(),
+            function.parameters.is_empty() || !parameters.is_null(),
             Error::INVALID_VALUE,
         )?;
 
         let (mut arguments, mut regions) = (Vec::new(), Vec::new());
-        for (index, &size) in function.parameter_sizes.iter().enumerate() {
+        for (index, &Parameter { size, .. }) in function.parameters.iter().enumerate() {
             // SAFETY: the caller gives a pointer to a value for each of the kernel's parameters.
             let value = unsafe { std::slice::from_raw_parts(*parameters.add(index), size) };
             arguments.extend_from_slice(value);
@@ -130,7 +137,7 @@ driver_calls! {
             }
         }
         let op = Op::new(regions, move || {
-            run(function.kernel, context.gpu, blocks, &arguments)
+            run(function.kernel, &context, blocks, &arguments)
         });
         driver.submit(key, op.into_kernel()).map(drop)
     }

@@ -3,6 +3,7 @@
 mod callback;
 mod capture;
 mod copy;
+mod end;
 mod event;
 mod kernel;
 mod line;

@@ -1,4 +1,4 @@
-//! Modules. PTX gives the names of kernels and the sizes of their parameters; the code comes from
+//! Modules. PTX gives the names of kernels and the layout of their parameters; the code comes from
 //! host functions registered under those names.
 
 use std::collections::BTreeMap;
@@ -22,34 +22,47 @@ pub fn register_kernel(name: &str, kernel: HostKernel) {
 
 pub struct Module {
     pub context: Handle,
-    /// The parameter sizes of each kernel.
-    entries: BTreeMap<String, Vec<usize>>,
+    /// The parameters of each kernel.
+    entries: BTreeMap<String, Vec<Parameter>>,
 }
 
 #[derive(Clone)]
 pub struct Function {
     pub context: Handle,
     module: Handle,
-    pub(super) parameter_sizes: Vec<usize>,
+    pub(super) parameters: Vec<Parameter>,
     pub(super) kernel: HostKernel,
 }
 
-/// The size of `.param .u64 name` or `.param .align 8 .b8 name[24]`.
-fn parameter_size(declaration: &str) -> Option<usize> {
-    let bits = declaration.split_whitespace().find_map(|word| {
-        word.strip_prefix('.')?
-            .strip_prefix(['b', 'u', 's', 'f'])?
-            .parse::<usize>()
-            .ok()
-    })?;
+/// Where a parameter lies among a kernel's arguments.
+#[derive(Clone, Copy)]
+pub(super) struct Parameter {
+    offset: usize,
+    pub(super) size: usize,
+}
+
+/// Reads `.param .u64 name` or `.param .align 8 .b8 name[24]`, which comes after `used` bytes.
+fn parse_parameter(declaration: &str, used: usize) -> Option<Parameter> {
+    let words: Vec<_> = declaration.split_whitespace().collect();
+    // An alignment after the type is that of what a pointer points to.
+    let (alignment, element) = match words[..] {
+        [".param", ".align", alignment, element, ..] => (Some(alignment.parse().ok()?), element),
+        [".param", element, ..] => (None, element),
+        _ => return None,
+    };
+    let bits = (element.strip_prefix('.')?).strip_prefix(['b', 'u', 's', 'f'])?;
+    let element_size = bits.parse::<usize>().ok()? / 8;
     let count = match declaration.split_once('[') {
         Some((_, rest)) => rest.split_once(']')?.0.parse().ok()?,
         None => 1,
     };
-    Some(bits / 8 * count)
+    Some(Parameter {
+        offset: used.checked_next_multiple_of(alignment.unwrap_or(element_size))?,
+        size: element_size * count,
+    })
 }
 
-fn parse_entries(ptx: &str) -> Option<BTreeMap<String, Vec<usize>>> {
+fn parse_entries(ptx: &str) -> Option<BTreeMap<String, Vec<Parameter>>> {
     let code: Vec<_> = ptx
         .lines()
         .filter_map(|line| line.split("//").next())
@@ -58,11 +71,13 @@ fn parse_entries(ptx: &str) -> Option<BTreeMap<String, Vec<usize>>> {
     code.trim_start().starts_with(".version").then_some(())?;
     let entries = code.split(".entry").skip(1).map(|entry| {
         let (name, rest) = entry.split_once('(')?;
-        let parameters = rest.split_once(')')?.0.split_terminator(',');
-        let sizes = parameters
-            .filter(|it| !it.trim().is_empty())
-            .map(parameter_size);
-        Some((name.trim().to_owned(), sizes.collect::<Option<_>>()?))
+        let declarations = rest.split_once(')')?.0.split(',');
+        let mut parameters = Vec::<Parameter>::new();
+        for declaration in declarations.filter(|it| !it.trim().is_empty()) {
+            let used = parameters.last().map_or(0, |last| last.offset + last.size);
+            parameters.push(parse_parameter(declaration, used)?);
+        }
+        Some((name.trim().to_owned(), parameters))
     });
     entries.collect()
 }
@@ -100,7 +115,7 @@ driver_calls! {
         let name = unsafe { read_text(name) }?;
         let mut driver = state::lock();
         let Module { context, entries } = driver.modules.find(module)?;
-        let parameter_sizes = entries.get(&name).ok_or(Error::NOT_FOUND)?.clone();
+        let parameters = entries.get(&name).ok_or(Error::NOT_FOUND)?.clone();
         let Some(&kernel) = KERNELS.lock().get(&name) else {
             eprintln!("simulated driver: no host function is registered for the kernel {name}");
             return Err(Error::NOT_FOUND);
@@ -108,9 +123,18 @@ driver_calls! {
         let function = Function {
             context: *context,
             module,
-            parameter_sizes,
+            parameters,
             kernel,
         };
         out.set(driver.functions.add(function))
+    }
+
+    fn cuFuncGetParamInfo(function: Handle, index: usize, offset: Out<usize>, size: Out<usize>) {
+        let mut driver = state::lock();
+        let parameters = &driver.functions.find(function)?.parameters;
+        let parameter = parameters.get(index).ok_or(Error::INVALID_VALUE)?;
+        // The size is optional.
+        _ = size.set(parameter.size);
+        offset.set(parameter.offset)
     }
 }

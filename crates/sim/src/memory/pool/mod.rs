@@ -1,20 +1,20 @@
 //! Stream-ordered allocation. A stream gets a block back as soon as it has queued the free, and the
 //! free dirties the block when it runs, so a use that is not ordered before it reads wrong data.
 
+mod control;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::device;
-use super::managed::Location;
 use super::space::Region;
-use crate::abi::{Memory, Place};
-use crate::device::ordinal;
-use crate::entry::{AnyOut, Out};
+use crate::abi::Memory;
+use crate::entry::Out;
 use crate::error::{Error, Result, require};
+use crate::settings::PLATFORM;
 use crate::state::{self, Driver, Handle, Handles};
 use crate::work::{Mark, Op};
 
-const RELEASE_THRESHOLD: u32 = 4;
 /// Blocks are reused whole, so a pool that has this much lying idle lets some go before it grows.
 const MOST_IDLE_BYTES: usize = 1 << 30;
 
@@ -32,11 +32,15 @@ impl FreeBlock {
 
 #[derive(Default)]
 pub struct Pool {
-    gpu: usize,
+    pub(super) gpu: usize,
+    /// The other GPUs that may use its blocks.
+    pub(super) peers: BTreeSet<usize>,
     is_default: bool,
     /// Whether `cuMemAllocAsync` on its GPU draws from it.
     is_current: bool,
     release_threshold: usize,
+    /// The most that it may reserve, if there is a limit.
+    max_size: Option<usize>,
     /// Oldest first.
     free: Vec<FreeBlock>,
     /// The addresses of the blocks in `free`.
@@ -57,14 +61,6 @@ impl Gauge {
         self.now += bytes;
         self.high = self.high.max(self.now);
     }
-}
-
-/// The start of a `CUmemPoolProps`.
-#[repr(C)]
-struct Properties {
-    allocation_type: u32,
-    handle_types: u32,
-    location: Location,
 }
 
 impl Driver {
@@ -171,6 +167,7 @@ impl Driver {
 
     /// Outside a capture of their own stream, these calls are among those that a capture forbids.
     fn check_pool_call(&mut self, stream: Handle) -> Result {
+        require(PLATFORM.has_pools, Error::NOT_SUPPORTED)?;
         match self.streams.find(stream)?.capture {
             Some(_) => Ok(()),
             None => self.check_safe_during_capture(),
@@ -211,6 +208,12 @@ fn allocate(out: Out<usize>, len: usize, pool: Option<Handle>, stream: Handle) -
         return out.set(region.start);
     }
 
+    if let Some(most) = pool.max_size {
+        let room = most.checked_sub(len).filter(|&room| pool.used.now <= room);
+        let room = room.ok_or(Error::OUT_OF_MEMORY)?;
+        // Blocks whose free is still queued stay for now, where the driver would reuse their pages.
+        driver.trim_pools(|handle, _| if handle == owner { room } else { usize::MAX });
+    }
     driver.trim_pools(|_, pool| pool.used.now + MOST_IDLE_BYTES);
     drop(driver);
     let region = Region {
@@ -255,83 +258,6 @@ driver_calls! {
             // A graph keeps the block for its launches.
             None => Ok(()),
             free => driver.return_to_pool(region, free),
-        }
-    }
-
-    fn cuDeviceGetDefaultMemPool(out: Out<Handle>, device: i32) {
-        out.set(state::lock().default_pool(ordinal(device)?))
-    }
-
-    fn cuDeviceGetMemPool(out: Out<Handle>, device: i32) {
-        out.set(state::lock().current_pool(ordinal(device)?))
-    }
-
-    fn cuDeviceSetMemPool(device: i32, chosen: Handle) {
-        let (gpu, pools) = (ordinal(device)?, &mut state::lock().pools);
-        require(pools.find(chosen)?.gpu == gpu, Error::INVALID_VALUE)?;
-        for (&handle, pool) in pools.iter_mut().filter(|(_, pool)| pool.gpu == gpu) {
-            pool.is_current = handle == chosen;
-        }
-        Ok(())
-    }
-
-    fn cuMemPoolCreate(out: Out<Handle>, properties: Option<&Properties>) {
-        let properties = properties
-            .filter(|it| it.allocation_type == 1)
-            .ok_or(Error::INVALID_VALUE)?;
-        let Place::Gpu(gpu) = properties.location.place()? else {
-            return Err(Error::NOT_SUPPORTED);
-        };
-        out.set(state::lock().pools.add(Pool {
-            gpu,
-            ..Pool::default()
-        }))
-    }
-
-    // The entry stays, since blocks may outlive their pool, but it keeps none from now on.
-    fn cuMemPoolDestroy(pool: Handle) {
-        let mut driver = state::lock();
-        let pool = driver.pools.find(pool)?;
-        require(!pool.is_default, Error::INVALID_VALUE)?;
-        (pool.is_current, pool.release_threshold) = (false, 0);
-        driver.shrink_pools();
-        Ok(())
-    }
-
-    fn cuMemPoolTrimTo(pool: Handle, keep: usize) {
-        let mut driver = state::lock();
-        driver.pools.find(pool)?;
-        driver.trim_pools(|handle, _| if handle == pool { keep } else { usize::MAX });
-        Ok(())
-    }
-
-    fn cuMemPoolSetAttribute(pool: Handle, id: u32, value: *const usize) {
-        let mut driver = state::lock();
-        let pool = driver.pools.find(pool)?;
-        require(!value.is_null(), Error::INVALID_VALUE)?;
-        match id {
-            // The reuse policies only permit; no program may count on their effect.
-            1..=3 => {}
-            // SAFETY: this attribute's value has 64 bits.
-            RELEASE_THRESHOLD => pool.release_threshold = unsafe { value.read_unaligned() },
-            6 => pool.reserved.high = pool.reserved.now,
-            8 => pool.used.high = pool.used.now,
-            _ => return Err(Error::INVALID_VALUE),
-        }
-        Ok(())
-    }
-
-    fn cuMemPoolGetAttribute(pool: Handle, id: u32, out: AnyOut) {
-        let mut driver = state::lock();
-        let pool = driver.pools.find(pool)?;
-        match id {
-            1..=3 => out.set(1i32),
-            RELEASE_THRESHOLD => out.set(pool.release_threshold),
-            5 => out.set(pool.reserved.now),
-            6 => out.set(pool.reserved.high),
-            7 => out.set(pool.used.now),
-            8 => out.set(pool.used.high),
-            _ => Err(Error::INVALID_VALUE),
         }
     }
 }
