@@ -25,8 +25,8 @@ const BLOCK_BYTES: usize = 16 << 10;
 /// As in `copy_pieces.cu`.
 const BLOCK_THREADS: u32 = 256;
 
-/// The copy kernel of each context that has loaded it.
-static KERNELS: PerGpu<usize> = PerGpu::new();
+/// The copy kernel of each context that has loaded it, or `None` where it never will.
+static KERNELS: PerGpu<Option<usize>> = PerGpu::new();
 
 /// Pinned memory that queued work reads or writes, to be kept until that work has ended.
 #[derive(Default)]
@@ -68,7 +68,8 @@ pub(super) fn pin(size: usize) -> Option<(Allocation, u64)> {
     (stretch.memory == Memory::Pinned).then(|| (block, stretch.driver_address(address)))
 }
 
-/// Copies between memory that the GPU reaches on both sides.
+/// Copies between memory that the GPU reaches on both sides, which may be pageable if the GPU shares
+/// the host's page tables.
 ///
 /// # Safety
 /// That memory stays valid, and `scratch` alive, until the stream has passed this point.
@@ -96,7 +97,7 @@ unsafe fn copy_runs(stream: &Stream, runs: &[Run], scratch: &mut Scratch) -> Res
             .iter()
             .map(|run| run.len.div_ceil(BLOCK_BYTES))
             .sum::<usize>();
-        if let Some(&kernel) = KERNELS.get(stream.gpu())
+        if let Some(&Some(kernel)) = KERNELS.get(stream.gpu())
             && let Ok(grid) = i32::try_from(blocks)
             && let Some((table, mut table_on_gpu)) = scratch.pin(blocks * size_of::<Run>())
         {
@@ -138,13 +139,18 @@ pub(super) unsafe fn by_copy_engine(stream: &Stream, shape: &Shape) -> Result<()
 /// go by the copy engine, which is slower but as right.
 pub(super) fn load_kernel_if_idle(stream: &Stream) {
     const PTX: &str = concat!(include_str!("copy_pieces.ptx"), "\0");
+    /// No code for this GPU, bad PTX, no compiler, too new a PTX version, and a disabled compiler.
+    const NO_JIT: [u32; 5] = [209, 218, 221, 222, 223];
 
     let load = || {
         // SAFETY: the text ends with a NUL.
-        let module = unsafe { result::module::load_data(PTX.as_ptr().cast()) }?;
+        let module = match unsafe { result::module::load_data(PTX.as_ptr().cast()) } {
+            Err(error) if NO_JIT.contains(&(error.0 as u32)) => return Ok(None),
+            module => module?,
+        };
         // SAFETY: the module is never unloaded.
         let kernel = unsafe { result::module::get_function(module, c"cuheap_copy_pieces".into()) }?;
-        Ok(kernel as usize)
+        Ok(Some(kernel as usize))
     };
     if KERNELS.get(stream.gpu()).is_none()
         && let Ok(_call) = Call::begin(stream)

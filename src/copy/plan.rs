@@ -2,12 +2,14 @@
 
 use std::cell::LazyCell;
 
+use cudarc::driver::{result, sys};
 use smallvec::{SmallVec, smallvec};
 
 use super::shape::{Direction, Rows, Shape};
 use super::strategy::{Ends, Facts, Strategy, Timing};
 use crate::backing::{self, Ask, Lease, Memory, Stretch};
-use crate::gpu::{ByteRange, Gpu};
+use crate::error::Named;
+use crate::gpu::{ByteRange, Gpu, PerGpu};
 use crate::{Error, ErrorKind, Path, Result};
 
 /// From this size on, the driver is asked about every run. Among smaller ones that would cost more
@@ -62,6 +64,20 @@ pub(crate) fn require_own(queue: &Gpu, memory: &Gpu) -> Result<()> {
     ))
 }
 
+/// Whether `gpu` reaches pageable memory through the host's page tables, as on Grace Hopper.
+#[inline]
+fn shares_page_tables(gpu: &'static Gpu) -> Result<bool> {
+    use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES as SHARES;
+    static ANSWERS: PerGpu<bool> = PerGpu::new();
+
+    let ask = || {
+        // SAFETY: the device is that of a live context.
+        let answer = unsafe { result::device::get_attribute(gpu.context().cu_device(), SHARES) };
+        Ok(answer.named("cuDeviceGetAttribute")? != 0)
+    };
+    ANSWERS.get_or_try_init(gpu, ask).copied()
+}
+
 pub(super) struct Plan {
     pub(super) legs: SmallVec<[Leg; 1]>,
     /// To be held until the copy has ended.
@@ -74,7 +90,7 @@ impl Plan {
     /// `is_borrowed` is said of the host end, and `is_busy` of the stream, which is one of `gpu`.
     #[inline]
     pub(super) fn new(
-        gpu: &Gpu,
+        gpu: &'static Gpu,
         sides: Sides,
         shape: Shape,
         (timing, is_borrowed): (Timing, bool),
@@ -89,6 +105,10 @@ impl Plan {
                 same_context: src.raw() == gpu.raw() && dst.raw() == gpu.raw(),
             }),
             Sides::Link(direction) => {
+                match shares_page_tables(gpu) {
+                    Ok(shares) => survey.shares_page_tables = shares,
+                    Err(_) => survey.must_stage = true,
+                }
                 survey.split(whole.iter().flat_map(Shape::as_rows), direction)
             }
         };
@@ -97,7 +117,8 @@ impl Plan {
             let facts = Facts {
                 ends,
                 size: shape.size(),
-                is_plain_run: shape.contiguous().is_some() && !survey.met_unpinning,
+                is_plain_run: shape.contiguous().is_some() && !survey.must_stage,
+                reaches_pageable: survey.shares_page_tables && !survey.must_stage,
                 timing,
                 is_borrowed,
             };
@@ -138,7 +159,9 @@ struct Survey {
     /// The latest answer. The next run is often in the same stretch.
     last: Option<Stretch>,
     leases: Vec<Lease>,
-    met_unpinning: bool,
+    shares_page_tables: bool,
+    /// Whether the driver may not treat what counts as pageable in the way that the plan expects.
+    must_stage: bool,
 }
 
 impl Survey {
@@ -175,6 +198,8 @@ impl Survey {
         if span.end <= stretch.addresses.end {
             memory = stretch.memory;
             rows.first = (rows.first).with_host(direction, stretch.driver_address(span.start));
+        } else {
+            self.must_stage = true;
         }
         (Ends::Link(direction, memory), Shape::Rows(rows))
     }
@@ -187,13 +212,13 @@ impl Survey {
         self.last
             .take_if(|last| after_pageable || !last.addresses.contains(&address));
         self.last.get_or_insert_with(|| {
-            let ask = match after_pageable && len < WORTH_ASKING {
+            let ask = match after_pageable && len < WORTH_ASKING && !self.shares_page_tables {
                 true => Ask::Registry,
                 false => Ask::Driver,
             };
             let mut stretch = backing::classify(address, len, ask);
             self.leases.extend(stretch.lease.take());
-            self.met_unpinning |= stretch.is_being_unpinned;
+            self.must_stage |= stretch.is_being_unpinned;
             stretch
         })
     }

@@ -67,6 +67,8 @@ pub(super) struct Facts {
     pub(super) size: usize,
     /// Whether it is one run, of memory that the driver takes for what `ends` says.
     pub(super) is_plain_run: bool,
+    /// Whether the GPU reaches a pageable end through the host's page tables.
+    pub(super) reaches_pageable: bool,
     pub(super) timing: Timing,
     /// Whether the host end has no tracker. Nothing else then uses it until the copy is over.
     pub(super) is_borrowed: bool,
@@ -89,6 +91,11 @@ impl Facts {
             Ends::Link(direction, memory) => (direction, memory),
         };
         let may_return_early = size <= LARGEST_EARLY_RETURN;
+        // Staging would only add a copy. The driver's copy need not block, so it is a DMA like any.
+        let memory = match memory {
+            Memory::Pageable if self.reaches_pageable => Memory::PinnedElsewhere,
+            _ => memory,
+        };
         match (timing, direction, memory) {
             (Blocking, Up, Memory::Pageable) if suits_driver => Driver,
             (Blocking, _, Memory::Pageable) if size < WORTH_SHARING => Slot,
@@ -116,7 +123,7 @@ impl Facts {
             (Ends::Hosts, _) => Path::HostToHost,
             (Ends::Devices { .. }, Strategy::Peer) => Path::BetweenGpus,
             (Ends::Devices { .. }, _) => Path::SameGpu,
-            (_, Strategy::Driver) => Path::Small,
+            (_, Strategy::Driver) | (Ends::Link(_, Memory::Pageable), Strategy::Dma) => Path::Small,
             (Ends::Link(_, Memory::Pageable), _) => Path::Pageable,
             (_, Strategy::Slot) => Path::BusyStream,
             (Ends::Link(_, Memory::Managed), _) => Path::Managed,

@@ -1,6 +1,7 @@
 //! Where device memory comes from: a driver pool that keeps what is freed, if the GPU has pools.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
 use std::{mem, ptr};
 
@@ -15,7 +16,13 @@ use crate::base::reclaim::Request;
 use crate::error::Named;
 use crate::{Kind, Result};
 
-static POOLS: PerGpu<usize> = PerGpu::new();
+const THRESHOLD: sys::CUmemPool_attribute =
+    sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+/// With the driver's threshold of 0, a pool returns its memory at every wait, which makes the next
+/// allocation a hundred times slower. Programs that keep all write `u64::MAX`, so this is known as ours.
+const KEEP_ALL: u64 = u64::MAX - 1;
+
+static POOLS: PerGpu<Pools> = PerGpu::new();
 /// Unused blocks of GPUs that have no pools. Their free waits for running kernels, so it is left to
 /// the next allocation, or to `trim()`.
 static UNPOOLED: PerGpu<Mutex<Vec<u64>>> = PerGpu::new();
@@ -29,42 +36,137 @@ struct PoolProperties {
     ordinal: i32,
 }
 
-/// cuheap's pool on `gpu`, which must be current. The driver's default pool returns its memory
-/// at every wait, which makes the next allocation a hundred times slower.
-fn pool(gpu: &'static Gpu) -> Result<sys::CUmemoryPool> {
-    let pool = POOLS.get_or_try_init(gpu, || {
-        let mut properties = mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
-        let head = PoolProperties {
-            allocation_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
-            handle_types: 0,
-            location_type: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32,
-            ordinal: gpu.ordinal() as i32,
+/// How one context allocates in stream order.
+struct Pools {
+    /// cuheap's own pool. Without one, blocks come from the program's pool, as cudarc's do.
+    own: Option<usize>,
+    /// Whether `own` has ever given a block.
+    own_works: AtomicBool,
+    has_used_default: AtomicBool,
+    /// Whether the default pool's threshold has been seen to since the last trim.
+    default_is_tuned: AtomicBool,
+}
+
+impl Pools {
+    /// The context must be current.
+    #[cold]
+    fn new(gpu: &Gpu) -> Result<Self> {
+        // A program grants peer access pool by pool, at any time, and cannot name ours. Granting it
+        // unasked would route copies over peer links, which some machines offer but have broken.
+        let own = match has_peer(gpu)? {
+            true => None,
+            false => create(gpu).ok().map(|pool| pool as usize),
         };
-        // SAFETY: every version of the struct begins with these fields.
-        unsafe { properties.as_mut_ptr().cast::<PoolProperties>().write(head) };
-        let mut pool = ptr::null_mut();
-        // SAFETY: both pointers are valid, and zero is right for the other fields.
-        unsafe { sys::cuMemPoolCreate(&mut pool, properties.as_ptr()) }.named("cuMemPoolCreate")?;
-        let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        let mut keep = u64::MAX;
-        // SAFETY: this attribute is a 64-bit integer.
-        unsafe { sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep).cast::<c_void>()) }
-            .named("cuMemPoolSetAttribute")?;
-        Ok(pool as usize)
-    })?;
-    Ok(*pool as sys::CUmemoryPool)
+        Ok(Self {
+            own,
+            own_works: AtomicBool::new(false),
+            has_used_default: AtomicBool::new(false),
+            default_is_tuned: AtomicBool::new(false),
+        })
+    }
+
+    #[inline]
+    fn allocate(&self, stream: &Stream, size: usize) -> Result<u64> {
+        if let Some(pool) = self.own {
+            let (pool, mut address) = (pool as sys::CUmemoryPool, 0);
+            // SAFETY: `address` is valid for writing, and pools are never destroyed.
+            match unsafe { sys::cuMemAllocFromPoolAsync(&mut address, size, pool, stream.raw()) }
+                .named("cuMemAllocFromPoolAsync")
+            {
+                Ok(()) => {
+                    self.own_works.store(true, Relaxed);
+                    return Ok(address);
+                }
+                Err(error) if self.own_works.load(Relaxed) => return Err(error),
+                // The driver may not have room for a second pool, and find that out only now.
+                Err(_) => {}
+            }
+        }
+        // SAFETY: the stream is alive.
+        let address =
+            unsafe { result::malloc_async(stream.raw(), size) }.named("cuMemAllocAsync")?;
+        if !self.default_is_tuned.swap(true, Relaxed) {
+            self.has_used_default.store(true, Relaxed);
+            replace_default_threshold(stream.gpu(), 0, KEEP_ALL);
+        }
+        Ok(address)
+    }
+
+    fn trim(&self, gpu: &Gpu) {
+        // Asking for the default pool may make it, so that is left alone if it was never used.
+        let default = (self.has_used_default.load(Relaxed))
+            .then(|| replace_default_threshold(gpu, KEEP_ALL, 0));
+        self.default_is_tuned.store(false, Relaxed);
+        let own = self.own.map(|pool| pool as sys::CUmemoryPool);
+        for pool in own.into_iter().chain(default.flatten()) {
+            // SAFETY: neither pool is ever destroyed.
+            let _ = unsafe { sys::cuMemPoolTrimTo(pool, 0) };
+        }
+    }
+}
+
+/// Whether any other GPU could be given access to the memory of `gpu`.
+fn has_peer(gpu: &Gpu) -> Result<bool> {
+    let count = result::device::get_count().named("cuDeviceGetCount")?;
+    for ordinal in (0..count).filter(|&ordinal| ordinal as usize != gpu.ordinal()) {
+        let (other, mut can) = (result::device::get(ordinal).named("cuDeviceGet")?, 0);
+        // SAFETY: `can` is valid for writing.
+        unsafe { sys::cuDeviceCanAccessPeer(&mut can, other, gpu.context().cu_device()) }
+            .named("cuDeviceCanAccessPeer")?;
+        if can != 0 {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn create(gpu: &Gpu) -> Result<sys::CUmemoryPool> {
+    let mut properties = mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
+    let head = PoolProperties {
+        allocation_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
+        handle_types: 0,
+        location_type: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32,
+        ordinal: gpu.ordinal() as i32,
+    };
+    // SAFETY: every version of the struct begins with these fields.
+    unsafe { properties.as_mut_ptr().cast::<PoolProperties>().write(head) };
+    let mut pool = ptr::null_mut();
+    // SAFETY: both pointers are valid, and zero is right for the other fields.
+    unsafe { sys::cuMemPoolCreate(&mut pool, properties.as_ptr()) }.named("cuMemPoolCreate")?;
+    set_threshold(pool, KEEP_ALL).map(|()| pool)
+}
+
+fn set_threshold(pool: sys::CUmemoryPool, mut bytes: u64) -> Result<()> {
+    // SAFETY: this attribute is a 64-bit integer, and the driver checks the handle.
+    unsafe { sys::cuMemPoolSetAttribute(pool, THRESHOLD, (&raw mut bytes).cast::<c_void>()) }
+        .named("cuMemPoolSetAttribute")
+}
+
+/// Changes the threshold of the GPU's default pool only if it is `old`, so that one which the
+/// program has chosen stays. Gives the pool if it did.
+#[cold]
+fn replace_default_threshold(gpu: &Gpu, old: u64, new: u64) -> Option<sys::CUmemoryPool> {
+    let (mut pool, mut found) = (ptr::null_mut(), 0u64);
+    // SAFETY: both results are valid for writing, and this attribute is a 64-bit integer.
+    let is_old = unsafe {
+        (sys::cuDeviceGetDefaultMemPool(&mut pool, gpu.context().cu_device()).result())
+            .and_then(|()| {
+                sys::cuMemPoolGetAttribute(pool, THRESHOLD, (&raw mut found).cast()).result()
+            })
+            .is_ok_and(|()| found == old)
+    };
+    (is_old && set_threshold(pool, new).is_ok()).then_some(pool)
 }
 
 /// The driver takes what lies idle in a pool when it runs short, so this is only for other users of
 /// the GPU, and it counts no bytes as freed.
 fn trim_pools(request: &Request) -> usize {
     let is_asked = |gpu: &Gpu| request.wants(Kind::Device, Some(gpu.ordinal()));
-    for (gpu, &pool) in POOLS.all().filter(|(gpu, _)| is_asked(gpu)) {
+    for (gpu, pools) in POOLS.all().filter(|(gpu, _)| is_asked(gpu)) {
         if let Ok(_bound) = gpu.bind() {
             // The pool hands back only the frees that the host has seen to be complete.
             let _ = Stream::idle(gpu).and_then(Stream::synchronize);
-            // SAFETY: pools are never destroyed.
-            let _ = unsafe { sys::cuMemPoolTrimTo(pool as sys::CUmemoryPool, 0) };
+            pools.trim(gpu);
         }
     }
     if !watcher::is_this_thread() {
@@ -86,25 +188,20 @@ pub(super) fn is_stream_ordered(gpu: &Gpu) -> bool {
     gpu.context().has_async_alloc()
 }
 
-/// Asks the driver once for `size` bytes, in the order of `stream`, whose context must be current.
+/// Asks the driver for `size` bytes, in the order of `stream`, whose context must be current.
 /// cudarc can free the block as one of its own.
 pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     static CACHE: Once = Once::new();
 
     CACHE.call_once(|| watcher::add_cache(trim_pools));
     watcher::note_cache_use();
-    let (gpu, mut address) = (stream.gpu(), 0);
+    let gpu = stream.gpu();
     if is_stream_ordered(gpu) {
-        let pool = pool(gpu)?;
-        // SAFETY: `address` is valid for writing, and pools are never destroyed.
-        unsafe { sys::cuMemAllocFromPoolAsync(&mut address, size, pool, stream.raw()) }
-            .named("cuMemAllocFromPoolAsync")?;
-    } else {
-        free_unpooled(gpu);
-        // SAFETY: `address` is valid for writing.
-        unsafe { sys::cuMemAlloc_v2(&mut address, size) }.named("cuMemAlloc")?;
+        return (POOLS.get_or_try_init(gpu, || Pools::new(gpu))?).allocate(stream, size);
     }
-    Ok(address)
+    free_unpooled(gpu);
+    // SAFETY: the block is new, and nothing reads it here.
+    unsafe { result::malloc_sync(size) }.named("cuMemAlloc")
 }
 
 /// A block that no queued work uses. Dropping it frees it.
