@@ -62,7 +62,7 @@ pub fn count_call(name: &'static CStr) -> Result {
     let Some(error) = due.map(|fault| fault.error).or(calls.refusal(name)) else {
         return Ok(());
     };
-    drop(calls);
+    // Still under the lock, so whoever learns that the fault fired finds the contexts poisoned.
     if error.is_sticky() {
         state::lock()
             .contexts

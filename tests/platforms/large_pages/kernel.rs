@@ -4,10 +4,10 @@
 //! does, they refuse an address that is not on a page, and round every length up to whole pages.
 //! They must not allocate.
 
-use std::ffi::{c_int, c_long, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-pub const VARIABLE: &str = "CUHEAP_TEST_LARGE_PAGES";
+pub const VARIABLE: &CStr = c"CUHEAP_TEST_LARGE_PAGES";
 pub const PAGE: usize = 64 << 10;
 
 /// The calls that were refused for an address or offset that is not on a page.
@@ -26,7 +26,7 @@ fn real_page() -> usize {
 /// The size of the pages that this process is shown.
 fn page() -> usize {
     // SAFETY: the name is a C string, and no test changes its own environment.
-    match unsafe { libc::getenv(c"CUHEAP_TEST_LARGE_PAGES".as_ptr()) }.is_null() {
+    match unsafe { libc::getenv(VARIABLE.as_ptr()) }.is_null() {
         true => real_page(),
         false => PAGE,
     }
@@ -143,6 +143,17 @@ unsafe extern "C" fn mremap(
             [at, old, new, flags as _, to, 0],
         ) as *mut c_void
     }
+}
+
+/// Hides the machine's own size of huge pages. Worked out from the page size, it is 512 MiB.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_int) -> c_int {
+    // SAFETY: the caller gives a C string.
+    let name = unsafe { CStr::from_ptr(path) }.to_bytes();
+    let is_hidden = page() != real_page() && name.ends_with(b"/hpage_pmd_size");
+    let path = if is_hidden { c"".as_ptr() } else { path };
+    // SAFETY: the path is a C string.
+    unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path, flags, mode) as c_int }
 }
 
 /// A page is resident if any real page in it is.

@@ -13,7 +13,7 @@ use kernel::{MISALIGNED, PAGE, VARIABLE};
 
 #[track_caller]
 fn on_large_pages(setting: (&str, &str), body: impl FnOnce()) {
-    on(&[(VARIABLE, "1"), setting], || {
+    on(&[(VARIABLE.to_str().unwrap(), "1"), setting], || {
         // SAFETY: it takes no pointer.
         assert_eq!(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize, PAGE);
         body();
