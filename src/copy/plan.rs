@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use smallvec::{SmallVec, smallvec};
 
 use super::shape::{Direction, Rows, Shape};
-use super::strategy::{Ends, Facts, Strategy, Timing};
+use super::strategy::{DRIVER_TAKES_AT_ONCE, Ends, Facts, Strategy, Timing};
 use crate::backing::{self, Ask, Lease, Memory, Stretch};
 use crate::gpu::{ByteRange, Gpu};
 use crate::{Error, ErrorKind, Path, Result};
@@ -83,7 +83,7 @@ impl Plan {
         let mut survey = Survey::default();
         let mut whole = Some(shape);
         let mut unsplit = |ends| smallvec![(ends, whole.take().expect("it is taken once"))];
-        let parts: Parts = match sides {
+        let mut parts: Parts = match sides {
             Sides::Hosts => unsplit(Ends::Hosts),
             Sides::Devices { src, dst } => unsplit(Ends::Devices {
                 same_context: src.raw() == gpu.raw() && dst.raw() == gpu.raw(),
@@ -92,6 +92,18 @@ impl Plan {
                 survey.split(whole.iter().flat_map(Shape::as_rows), direction)
             }
         };
+        // The driver takes a reference into a twin for pageable memory, and so is done with a small
+        // one when it returns. That spares the lease, and the wait for the DMA.
+        if let ([(Ends::Link(Direction::Up, memory @ Memory::TwinHeap), part)], Some(whole)) =
+            (&mut parts[..], &whole)
+            && whole
+                .contiguous()
+                .is_some_and(|run| run.len <= DRIVER_TAKES_AT_ONCE)
+            && part != whole
+        {
+            (*memory, *part) = (Memory::Pageable, whole.clone());
+            survey.leases.clear();
+        }
         let (is_busy, mut legs) = (LazyCell::new(is_busy), SmallVec::new());
         for (ends, shape) in parts.into_iter().filter(|(_, shape)| shape.size() > 0) {
             let facts = Facts {

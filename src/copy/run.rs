@@ -61,7 +61,7 @@ impl Queue {
         let mut leases = Vec::new();
         let fence = call.submit(ranges, |stream| {
             // A lease holds up `fork`, so the plan is made only once the waits are queued.
-            let is_busy = || stream.is_busy();
+            let is_busy = || self.home().is_busy();
             let mut plan = Plan::new(
                 gpu,
                 sides,

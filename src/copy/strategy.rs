@@ -6,7 +6,7 @@ use crate::backing::Memory;
 
 /// The driver takes a pageable source of up to this size at once, however busy the stream is, and
 /// as quickly as a pinned one.
-const DRIVER_TAKES_AT_ONCE: usize = 32 << 10;
+pub(super) const DRIVER_TAKES_AT_ONCE: usize = 32 << 10;
 /// Below this size, one thread copies as quickly as it could share the work out.
 pub(super) const WORTH_SHARING: usize = 256 << 10;
 /// An asynchronous copy of up to this size has pinned memory of its own rather than a lane.

@@ -1,14 +1,17 @@
 //! Pending fences by address range. An access costs only what it overlaps, however many others are
 //! outstanding.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::fence::Fence;
 use super::fences::Fences;
 
-/// The driver is not asked about a map with fewer intervals than this.
-const FEW: usize = 8;
+/// Finished work is swept out after this many new intervals.
+const SWEEP_EVERY: usize = 8;
+/// The intervals that one sweep looks at. It must outrun the new ones.
+const SWEEP_LENGTH: usize = 4 * SWEEP_EVERY;
 
 /// What work does to memory. Two reads do not conflict; any other pair does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,8 +59,10 @@ pub(super) struct Intervals {
     by_start: BTreeMap<u64, Interval>,
     /// How many of them have a write.
     writes: usize,
-    /// How many were left when the driver was last asked about them all.
-    left_by_poll: usize,
+    /// How many have been added since the last sweep.
+    unswept: usize,
+    /// Where the next sweep starts.
+    sweep_from: u64,
 }
 
 impl Intervals {
@@ -104,10 +109,12 @@ impl Intervals {
     }
 
     fn add_across(&mut self, bytes: Range<u64>, access: Access, fence: &Fence) {
-        // Asking the driver only when the map has doubled keeps the cost constant.
-        if self.by_start.len() >= FEW.max(2 * self.left_by_poll) {
-            self.prune(0..u64::MAX, |fence| fence.poll() == Ok(true));
-            self.left_by_poll = self.by_start.len();
+        self.unswept += 1;
+        if self.unswept > SWEEP_EVERY {
+            self.sweep();
+        }
+        if self.overlapping(&bytes).next().is_none() {
+            return self.insert(bytes.start, Interval::new(bytes.end, access, fence));
         }
         // A write replaces all that it covers. A read joins it, but for the reads that it follows
         // anyway: their intervals fall away, which keeps the map from staying in fragments.
@@ -124,6 +131,20 @@ impl Intervals {
         self.insert(done, Interval::new(bytes.end, access, fence));
     }
 
+    /// Forgets finished work in the next few intervals, so that no one call pays for the whole map.
+    #[cold]
+    fn sweep(&mut self) {
+        let next = self.by_start.range(self.sweep_from..).nth(SWEEP_LENGTH);
+        let next = next.map(|(&start, _)| start);
+        // Asking the driver takes up to a microsecond, so the first "not yet" ends the asking.
+        let asks = Cell::new(true);
+        self.prune(self.sweep_from..next.unwrap_or(u64::MAX), |fence| {
+            asks.set(asks.get() && fence.poll() == Ok(true));
+            fence.has_passed()
+        });
+        (self.unswept, self.sweep_from) = (0, next.unwrap_or(0));
+    }
+
     /// Forgets the fences that `has_ended` picks, in the intervals that overlap `bytes`.
     pub(super) fn prune(&mut self, bytes: Range<u64>, has_ended: impl Fn(&Fence) -> bool) {
         let Some((&first, _)) = self.overlapping(&bytes).last() else {
@@ -136,7 +157,6 @@ impl Intervals {
             !is_pending
         };
         (self.by_start.extract_if(first..bytes.end, is_spent)).for_each(drop);
-        self.left_by_poll = self.left_by_poll.min(self.by_start.len());
     }
 
     /// A copy of the intervals that overlap `bytes`.

@@ -212,6 +212,9 @@ fn small_downloads_stay_right_while_their_slots_go_round() {
     let expected: Vec<u32> = (0..2 * LEN as u32).collect();
     let on_gpu = queue.upload(&expected).unwrap();
     let start = |at: usize| queue.download_async(&on_gpu.slice(at..at + LEN), vec![0; LEN]);
+    for at in 0..300 {
+        assert_eq!(queue.download(&on_gpu.slice(at..=at)).unwrap(), [at as u32]);
+    }
     // The first keeps its slot while the others use several times the memory that slots come from.
     let first = start(0).unwrap();
     for at in 1..100 {

@@ -25,7 +25,7 @@ pub(super) const CHUNK_UNIT: usize = 256 << 10;
 const MOST_LANES: usize = 6;
 const MOST_STREAMED_LANES: usize = 4;
 /// After a refusal, no more pinning is tried for this long.
-pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Lane {
     memory: Allocation,

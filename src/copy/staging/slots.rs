@@ -4,9 +4,7 @@
 //! lines again and again. These slots go round a block that is larger than a core's cache.
 
 use std::sync::{Arc, Mutex, Once};
-use std::time::Instant;
 
-use super::ring::RETRY_AFTER;
 use crate::Kind;
 use crate::base::lock;
 use crate::base::reclaim::Request;
@@ -15,6 +13,8 @@ use crate::gpu::watcher;
 use crate::heap::Allocation;
 
 const BLOCK_SIZE: usize = 4 << 20;
+/// Pinning the block takes about a millisecond, which only this many downloads earn back.
+const WORTH_PINNING: usize = 256;
 const LINE: usize = 64;
 
 struct Round {
@@ -22,14 +22,14 @@ struct Round {
     block: Option<(Arc<Allocation>, u64)>,
     /// No slot that is in use reaches this offset.
     next: usize,
-    /// When pinning was last tried, unless that succeeded.
-    refused_at: Option<Instant>,
+    /// The slots that have been asked for since there was last a block.
+    misses: usize,
 }
 
 static ROUND: Mutex<Round> = Mutex::new(Round {
     block: None,
     next: 0,
-    refused_at: None,
+    misses: 0,
 });
 
 impl Round {
@@ -56,11 +56,8 @@ pub(super) fn take(size: usize, scratch: &mut Scratch) -> Option<(u64, u64)> {
     if let Some(slot) = round.next_slot(size, scratch) {
         return Some(slot);
     }
-    let may_pin = round.refused_at.is_none_or(|at| at.elapsed() > RETRY_AFTER);
-    let pins = round.block.is_none() && may_pin;
-    if pins {
-        round.refused_at = Some(Instant::now());
-    }
+    round.misses += usize::from(round.block.is_none());
+    let pins = round.misses > 0 && round.misses.is_multiple_of(WORTH_PINNING);
     // Pinning may reclaim, which takes the lock.
     drop(round);
     if pins {
@@ -79,7 +76,7 @@ fn pin_block() {
         *lock(&ROUND) = Round {
             block: Some((Arc::new(block), on_gpu)),
             next: 0,
-            refused_at: None,
+            misses: 0,
         };
     }
 }
