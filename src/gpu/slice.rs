@@ -128,7 +128,8 @@ impl<'a> SliceUses<'a> {
     ) -> Result<bool> {
         let gpu = self.gpu(stream.gpu());
         let is_here = ptr::eq(gpu, stream.gpu());
-        let event = self.write.filter(|_| self.is_tracked());
+        // cudarc's launch builder goes by its stream's context object, whichever made the slice.
+        let event = (self.write).filter(|_| self.is_tracked() || stream.records_events());
         // An event can only be recorded in its own context, so there the owner stands in for us.
         let stand_in = || self.owner.map_or(Stream::DEFAULT, CudaStream::cu_stream);
         let rejoined = (self.eventless_stream(gpu, stream)).or_else(|| (!is_here).then(stand_in));

@@ -74,6 +74,12 @@ impl Stream {
         (self.cudarc.as_ref()).is_some_and(|stream| self.gpu.is_opened(stream.context()))
     }
 
+    /// Whether cudarc's own work on this stream records the events of the slices that it uses.
+    pub(super) fn records_events(&self) -> bool {
+        (self.cudarc.as_ref())
+            .is_some_and(|stream| stream.context().is_managing_stream_synchronization())
+    }
+
     /// The stream that cudarc frees a slice on, if the slice was made on this one.
     ///
     /// Beside an opened queue, the program may have a cudarc object of its own that records no

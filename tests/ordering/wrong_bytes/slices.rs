@@ -165,3 +165,15 @@ fn a_queued_download_is_not_forgotten_when_cudarc_reads_and_then_zeroes_the_slic
         }
     });
 }
+
+#[test]
+fn a_launch_on_a_sibling_follows_an_upload_to_a_slice_of_the_programs_default_stream() {
+    opened_beside_default(|queue, default| {
+        let sibling = queue.sibling().unwrap();
+        let mut slice = default.alloc_zeros::<u32>(LEN).unwrap();
+        stall(&queue, BUSY);
+        drop(queue.upload_async(vec![1; LEN], &mut slice).unwrap());
+        add_by_builder!(sibling.stream(), LEN, 10, &mut slice);
+        assert_all(&queue.download(&slice).unwrap(), 11);
+    });
+}
