@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{Cursor, Write};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{
@@ -29,6 +30,8 @@ pub(crate) struct Borrower {
     /// The per-thread handle needs it to name a stream. And one thread's uses follow each other, so
     /// they can share an event.
     thread: libc::pthread_t,
+    /// A new thread often gets the `pthread_t` of one that has ended, but never its number.
+    thread_number: u64,
     /// Whether cudarc may record no event for the work, which is then on the default or a per-thread
     /// stream.
     is_eventless: bool,
@@ -36,11 +39,14 @@ pub(crate) struct Borrower {
 
 impl Borrower {
     fn new(gpu: &'static Gpu, stream: sys::CUstream, is_eventless: bool) -> Self {
+        static THREADS: AtomicU64 = AtomicU64::new(0);
+        thread_local!(static NUMBER: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
         Self {
             gpu,
             stream: stream as usize,
             // SAFETY: `pthread_self` has no preconditions.
             thread: unsafe { libc::pthread_self() },
+            thread_number: NUMBER.with(|number| *number),
             is_eventless,
         }
     }
@@ -214,11 +220,17 @@ impl Loan {
         })
     }
 
-    /// Lets the borrower queue more work, on the same terms as [`new`](Self::new).
-    pub(super) fn renew(&mut self, bytes: Range<u64>) -> Result<()> {
-        // The handle may by now name a new stream, or a new thread's.
-        extend_event(self.borrower.stream(), self.props.handle())?;
-        self.bytes = bytes;
+    /// Lets `borrower`, which [is](Borrower::is) the loan's, queue more work on the same terms as
+    /// [`new`](Self::new).
+    pub(super) fn renew(&mut self, bytes: Range<u64>, borrower: Borrower) -> Result<()> {
+        // The handle may by now name a new stream, or a new thread's, which is not behind the loan's
+        // earlier work. The event stands for that work only if cudarc has recorded it.
+        let is_new_thread = borrower.thread_number != self.borrower.thread_number;
+        if is_new_thread && borrower.is_eventless && self.access == Access::Write {
+            self.fence()?.hold_back(borrower.stream())?;
+        }
+        extend_event(borrower.stream(), self.props.handle())?;
+        (self.bytes, self.borrower) = (bytes, borrower);
         Ok(())
     }
 

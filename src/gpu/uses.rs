@@ -194,12 +194,12 @@ impl Uses {
             let old = renewed.map_or(&bytes, |index| &state.loans[index].bytes);
             let bytes = old.start.min(bytes.start)..old.end.max(bytes.end);
 
-            // The renewed loan is on the same stream, so it is set aside, and is no conflict.
+            // Renewing a loan orders the new work after the old, so it is set aside as no conflict.
             let mut loan = renewed.map(|index| state.loans.remove(index));
             let lent = (state.conflicts(&bytes, access, User::Borrower)).and_then(|fences| {
                 (fences.iter()).try_for_each(|fence| fence.hold_back(borrower.stream()))?;
                 match &mut loan {
-                    Some(loan) => loan.renew(bytes.clone()),
+                    Some(loan) => loan.renew(bytes.clone(), borrower),
                     None => Loan::new(bytes.clone(), access, borrower).map(|new| loan = Some(new)),
                 }
             });

@@ -173,3 +173,17 @@ fn a_mirror_outlasts_a_launch_though_it_was_updated_after_it_became_an_argument(
         check(&opened, queue().stream());
     });
 }
+
+#[test]
+fn a_launch_on_a_new_threads_stream_follows_that_of_a_thread_which_has_ended() {
+    opened_beside_default(|queue, default| {
+        let stream = &default.context().per_thread_stream();
+        let [ones, mut words, mut sum] =
+            [1u32, 10, 0].map(|it| Device::from_slice(&queue, &[it; LEN]).unwrap());
+        let stall_long = || kernels::stall(stream, 10 * BRIEF);
+        // The C library gives the second thread the stack, and so the `pthread_t`, of the first.
+        elsewhere(|| accumulate_late!(stream, &ones, &mut words, stall_long()));
+        elsewhere(|| accumulate_late!(stream, &mut words, &mut sum));
+        assert_all(&queue.download(&sum).unwrap(), 11);
+    });
+}
