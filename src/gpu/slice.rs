@@ -106,7 +106,14 @@ impl<'a> SliceUses<'a> {
         }
         let conflicts = [self.write, self.read.filter(|_| access == Access::Write)];
         (conflicts.iter().flatten())
-            .try_for_each(|event| wait_for_event(stream.raw(), event.cu_event()))
+            .try_for_each(|event| wait_for_event(stream.raw(), event.cu_event()))?;
+        // A capture fails when it waits for a slice's earlier work. cudarc does not wait for that of
+        // an untracked slice, so a stream of another context object can capture its events, and
+        // `stream` has then just joined that capture.
+        if self.write.is_some() && stream.raw() > Stream::PER_THREAD && !self.is_tracked() {
+            stream::refuse_capture(stream.raw(), OWNER_IS_CAPTURING)?;
+        }
+        Ok(())
     }
 
     /// Waits until the host may touch a pinned host slice.

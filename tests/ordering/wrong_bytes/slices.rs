@@ -4,7 +4,7 @@ use std::sync::{Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use cuheap::{Device, Queue};
+use cuheap::{Device, ErrorKind, Queue};
 use cuheap_support::{kernels, on_simulator, sim};
 
 use crate::common::*;
@@ -175,5 +175,22 @@ fn a_launch_on_a_sibling_follows_an_upload_to_a_slice_of_the_programs_default_st
         drop(queue.upload_async(vec![1; LEN], &mut slice).unwrap());
         add_by_builder!(sibling.stream(), LEN, 10, &mut slice);
         assert_all(&queue.download(&slice).unwrap(), 11);
+    });
+}
+
+#[test]
+fn a_slice_that_another_stream_is_capturing_is_refused_and_the_queue_lives_on() {
+    opened_beside_default(|queue, default| {
+        let capturing = queue.sibling().unwrap();
+        let mut slice = default.alloc_zeros::<u32>(LEN).unwrap();
+        default.synchronize().unwrap();
+        let mut refused = None;
+        _ = capture(capturing.stream(), || {
+            capturing.stream().memset_zeros(&mut slice).unwrap();
+            refused = Some(queue.download(&slice));
+        });
+        let next = queue.upload(&[1u32; LEN]).unwrap();
+        assert_all(&queue.download(&next).unwrap(), 1);
+        assert_error(refused.unwrap(), ErrorKind::Capturing, &[]);
     });
 }
