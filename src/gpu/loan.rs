@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{
-    CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, DevicePtr, LaunchArgs, SyncOnDrop, sys,
+    CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, LaunchArgs, SyncOnDrop, sys,
 };
 
 use super::context::{Gpu, track_events_for_good};
@@ -35,6 +35,8 @@ pub(crate) struct Borrower {
     /// Whether cudarc may record no event for the work, which is then on the default or a per-thread
     /// stream.
     is_eventless: bool,
+    /// Whether it is cudarc's launch builder, which may queue its work long after it has borrowed.
+    is_builder: bool,
 }
 
 impl Borrower {
@@ -48,6 +50,7 @@ impl Borrower {
             thread: unsafe { libc::pthread_self() },
             thread_number: NUMBER.with(|number| *number),
             is_eventless,
+            is_builder: false,
         }
     }
 
@@ -77,7 +80,10 @@ impl Borrower {
         driver::start()?;
         let gpu = Gpu::of_handle(context as sys::CUcontext, ordinal)?;
         let is_created = stream > Stream::PER_THREAD as usize;
-        Ok(Self::new(gpu, stream as sys::CUstream, !is_created))
+        Ok(Self {
+            is_builder: true,
+            ..Self::new(gpu, stream as sys::CUstream, !is_created)
+        })
     }
 
     pub(super) fn stream(&self) -> sys::CUstream {
@@ -95,7 +101,7 @@ impl Borrower {
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {
-        let key = |this: &Self| (this.gpu.raw(), this.stream, this.thread, this.is_eventless);
+        let key = |this: &Self| (this.gpu.raw(), this.stream, this.thread, this.is_builder);
         key(self) == key(other)
     }
 }
@@ -132,6 +138,7 @@ pub(super) struct Props {
     slice: &'static CudaSlice<u8>,
     /// The read event of `slice`.
     event: &'static CudaEvent,
+    write_event: &'static CudaEvent,
     /// The borrower's stream, as a stream of the lender's context object.
     stream: Arc<CudaStream>,
     /// Views of `slice`, by their address. The builder keeps a pointer into each until it launches.
@@ -151,11 +158,13 @@ impl Props {
             None => unsafe { super::slice::leak(&lender.context.default_stream(), 0, usize::MAX) }?,
         };
         let inspector = super::slice::Inspector::get(borrower.gpu)?;
-        let event = inspector.event_of(|stream| slice.device_ptr(stream)).1;
+        let (_, uses) = inspector.inspect(slice.as_view(), slice.stream());
+        let (event, write_event) = (uses.read.zip(uses.write)).expect("the lender tracks events");
         Ok(Self {
             lender,
             slice,
-            event: event.expect("the lender's context tracks events"),
+            event,
+            write_event,
             stream,
             views: Mutex::default(),
         })
@@ -211,6 +220,11 @@ impl Loan {
     pub(super) fn new(bytes: Range<u64>, access: Access, borrower: Borrower) -> Result<Self> {
         let props = Arc::new(Props::new(&borrower)?);
         record_event(borrower.stream(), props.handle())?;
+        // The stream may begin a capture before the launch. The builder then waits for the write
+        // event, and a capture fails when it waits for an event that was recorded outside it.
+        if borrower.is_builder {
+            record_event(borrower.stream(), props.write_event.cu_event())?;
+        }
         Ok(Self {
             bytes,
             access,

@@ -28,8 +28,8 @@ pub(crate) struct SliceUses<'a> {
     pub(super) context: &'a Arc<CudaContext>,
     /// None for host memory.
     pub(super) owner: Option<&'a CudaStream>,
-    read: Option<&'a CudaEvent>,
-    write: Option<&'a CudaEvent>,
+    pub(super) read: Option<&'a CudaEvent>,
+    pub(super) write: Option<&'a CudaEvent>,
     /// Whether this call made it, so that nothing has used it.
     pub(super) is_new: bool,
 }

@@ -71,6 +71,21 @@ fn capturing_cudarcs_copy_of_a_box_fails_and_leaves_the_box_usable() {
 }
 
 #[test]
+fn capturing_a_launch_fails_though_the_box_became_its_argument_before_the_capture() {
+    alone(|queue| {
+        let (stream, len) = (queue.stream(), LEN as u64);
+        let kernel = kernels::load(stream.context(), "add_u32");
+        let mut words = Device::from_slice(&queue, &[1u32; LEN]).unwrap();
+        let mut launch = stream.launch_builder(&kernel);
+        launch.arg(&len).arg(&10u32).arg(&mut words);
+        // SAFETY: the kernel takes a length, a word and a pointer, and the box has `LEN` words.
+        let graph = capture(stream, || _ = unsafe { launch.launch(ONE_BLOCK) });
+        assert!(graph.is_err(), "a graph could use the box after its drop");
+        assert_all(&queue.download(&words).unwrap(), 1);
+    });
+}
+
+#[test]
 fn a_write_to_a_box_follows_cudarcs_copy_of_it_to_a_second_gpu() {
     alone_with(&[("CUHEAP_SIM_GPUS", "2")], || {
         let second = CudaContext::new(1).unwrap();
