@@ -142,6 +142,21 @@ fn race(theme: Theme) -> impl Strategy<Value = Vec<(Place, Action)>> {
     })
 }
 
+/// A new buffer in the first slot, which is dropped while cudarc's copy of it waits on a busy stream.
+/// Any call of cuheap's in between would order the free, so a race seldom tests it.
+fn early_drop(theme: Theme) -> impl Strategy<Value = Vec<(Place, Action)>> {
+    let parts = (renewal(theme), place(1.0), any::<bool>(), renewal(theme));
+    parts.prop_map(|(first, place, writes, second)| {
+        let copy = Action::Copy {
+            from: End::Slot(usize::from(writes)),
+            to: End::Slot(usize::from(!writes)),
+            part: WHOLE,
+            way: Way::Cudarc,
+        };
+        [first, vec![(place, copy)], second].concat()
+    })
+}
+
 impl Theme {
     pub fn programs(self) -> impl Strategy<Value = Program> {
         let opening = [0, 1, 2].map(|slot| {
@@ -162,7 +177,8 @@ impl Theme {
             (place(0.0), way().prop_map(read))
         });
         let single = (place(0.35), action(self)).prop_map(|step| vec![step]);
-        let body = vec(prop_oneof![2 => single, 1 => race(self)], 0..12);
+        let group = prop_oneof![6 => single, 3 => race(self), 1 => early_drop(self)];
+        let body = vec(group, 0..12);
         let streams = Just(self.streams.to_vec()).prop_shuffle();
         let shape = (streams, select(self.words), any::<bool>());
         (body, opening, closing, shape).prop_map(|(body, opening, closing, shape)| {
