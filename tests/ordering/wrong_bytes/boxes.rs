@@ -1,9 +1,10 @@
 //! Boxes and mirrors that are lent to cudarc.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, DevicePtrMut, DeviceSlice, DriverError, PushKernelArg,
     SyncOnDrop,
@@ -200,5 +201,36 @@ fn a_launch_on_a_new_threads_stream_follows_that_of_a_thread_which_has_ended() {
         elsewhere(|| accumulate_late!(stream, &ones, &mut words, stall_long()));
         elsewhere(|| accumulate_late!(stream, &mut words, &mut sum));
         assert_all(&queue.download(&sum).unwrap(), 11);
+    });
+}
+
+/// As `CudaContext::new_non_primary`, which cudarc has only for some versions of CUDA.
+fn non_primary_context() -> Arc<CudaContext> {
+    type Create = extern "C" fn(&mut sys::CUcontext, u32, sys::CUdevice) -> u32;
+    let mut handle = std::ptr::null_mut();
+    // SAFETY: this is the call's type, and the driver stays loaded.
+    let create = unsafe { sys::culib().get::<Create>(b"cuCtxCreate_v2") };
+    assert_eq!(create.unwrap()(&mut handle, 0, 0), 0);
+    // SAFETY: the context is new, and of GPU 0.
+    unsafe { CudaContext::from_raw_context(0, 0, handle) }.unwrap()
+}
+
+#[test]
+fn a_write_to_a_box_never_overtakes_cudarcs_copy_of_it_in_a_context_that_has_no_queue() {
+    opened_beside_default(|queue, _| {
+        let mut boxed = Device::from_slice(&queue, &[1u32; LEN]).unwrap();
+        let stream = non_primary_context().new_stream().unwrap();
+        let mut copy = stream.alloc_zeros::<u32>(LEN).unwrap();
+        let gate = Gate::on(&stream);
+        // Only a queue can keep such a context alive, so the box may refuse the copy.
+        let copying = AssertUnwindSafe(|| stream.memcpy_dtod(&boxed, &mut copy).unwrap());
+        if let Err(refusal) = catch_unwind(copying) {
+            let message = refusal.downcast::<String>().unwrap();
+            return assert!(message.contains("make a `Queue` on it"), "{message}");
+        }
+        queue.copy(&[2; LEN], &mut boxed).unwrap();
+        std::thread::sleep(5 * BRIEF);
+        drop(gate);
+        assert_all(&stream.clone_dtoh(&copy).unwrap(), 1);
     });
 }
