@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 use std::io::{Cursor, Write};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::{
-    CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, DevicePtr, LaunchArgs, SyncOnDrop, sys,
+    CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, LaunchArgs, SyncOnDrop, sys,
 };
 
 use super::context::{Gpu, track_events_for_good};
@@ -29,19 +30,27 @@ pub(crate) struct Borrower {
     /// The per-thread handle needs it to name a stream. And one thread's uses follow each other, so
     /// they can share an event.
     thread: libc::pthread_t,
+    /// A new thread often gets the `pthread_t` of one that has ended, but never its number.
+    thread_number: u64,
     /// Whether cudarc may record no event for the work, which is then on the default or a per-thread
     /// stream.
     is_eventless: bool,
+    /// Whether it is cudarc's launch builder, which may queue its work long after it has borrowed.
+    is_builder: bool,
 }
 
 impl Borrower {
     fn new(gpu: &'static Gpu, stream: sys::CUstream, is_eventless: bool) -> Self {
+        static THREADS: AtomicU64 = AtomicU64::new(0);
+        thread_local!(static NUMBER: u64 = THREADS.fetch_add(1, Ordering::Relaxed));
         Self {
             gpu,
             stream: stream as usize,
             // SAFETY: `pthread_self` has no preconditions.
             thread: unsafe { libc::pthread_self() },
+            thread_number: NUMBER.with(|number| *number),
             is_eventless,
+            is_builder: false,
         }
     }
 
@@ -71,7 +80,10 @@ impl Borrower {
         driver::start()?;
         let gpu = Gpu::of_handle(context as sys::CUcontext, ordinal)?;
         let is_created = stream > Stream::PER_THREAD as usize;
-        Ok(Self::new(gpu, stream as sys::CUstream, !is_created))
+        Ok(Self {
+            is_builder: true,
+            ..Self::new(gpu, stream as sys::CUstream, !is_created)
+        })
     }
 
     pub(super) fn stream(&self) -> sys::CUstream {
@@ -89,7 +101,7 @@ impl Borrower {
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {
-        let key = |this: &Self| (this.gpu.raw(), this.stream, this.thread, this.is_eventless);
+        let key = |this: &Self| (this.gpu.raw(), this.stream, this.thread, this.is_builder);
         key(self) == key(other)
     }
 }
@@ -126,6 +138,7 @@ pub(super) struct Props {
     slice: &'static CudaSlice<u8>,
     /// The read event of `slice`.
     event: &'static CudaEvent,
+    write_event: &'static CudaEvent,
     /// The borrower's stream, as a stream of the lender's context object.
     stream: Arc<CudaStream>,
     /// Views of `slice`, by their address. The builder keeps a pointer into each until it launches.
@@ -145,11 +158,13 @@ impl Props {
             None => unsafe { super::slice::leak(&lender.context.default_stream(), 0, usize::MAX) }?,
         };
         let inspector = super::slice::Inspector::get(borrower.gpu)?;
-        let event = inspector.event_of(|stream| slice.device_ptr(stream)).1;
+        let (_, uses) = inspector.inspect(slice.as_view(), slice.stream());
+        let (event, write_event) = (uses.read.zip(uses.write)).expect("the lender tracks events");
         Ok(Self {
             lender,
             slice,
-            event: event.expect("the lender's context tracks events"),
+            event,
+            write_event,
             stream,
             views: Mutex::default(),
         })
@@ -205,6 +220,11 @@ impl Loan {
     pub(super) fn new(bytes: Range<u64>, access: Access, borrower: Borrower) -> Result<Self> {
         let props = Arc::new(Props::new(&borrower)?);
         record_event(borrower.stream(), props.handle())?;
+        // The stream may begin a capture before the launch. The builder then waits for the write
+        // event, and a capture fails when it waits for an event that was recorded outside it.
+        if borrower.is_builder {
+            record_event(borrower.stream(), props.write_event.cu_event())?;
+        }
         Ok(Self {
             bytes,
             access,
@@ -214,11 +234,17 @@ impl Loan {
         })
     }
 
-    /// Lets the borrower queue more work, on the same terms as [`new`](Self::new).
-    pub(super) fn renew(&mut self, bytes: Range<u64>) -> Result<()> {
-        // The handle may by now name a new stream, or a new thread's.
-        extend_event(self.borrower.stream(), self.props.handle())?;
-        self.bytes = bytes;
+    /// Lets `borrower`, which [is](Borrower::is) the loan's, queue more work on the same terms as
+    /// [`new`](Self::new).
+    pub(super) fn renew(&mut self, bytes: Range<u64>, borrower: Borrower) -> Result<()> {
+        // The handle may by now name a new stream, or a new thread's, which is not behind the loan's
+        // earlier work. The event stands for that work only if cudarc has recorded it.
+        let is_new_thread = borrower.thread_number != self.borrower.thread_number;
+        if is_new_thread && borrower.is_eventless && self.access == Access::Write {
+            self.fence()?.hold_back(borrower.stream())?;
+        }
+        extend_event(borrower.stream(), self.props.handle())?;
+        (self.bytes, self.borrower) = (bytes, borrower);
         Ok(())
     }
 
