@@ -1,5 +1,6 @@
 //! Where device memory comes from: a driver pool that keeps what is freed, if the GPU has pools.
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
@@ -12,9 +13,9 @@ use super::per_gpu::PerGpu;
 use super::stream::Stream;
 use super::watcher;
 use crate::base::lock;
-use crate::base::reclaim::Request;
+use crate::base::reclaim::{self, Depth, Request};
 use crate::error::Named;
-use crate::{Kind, Result};
+use crate::{Kind, Result, driver};
 
 const THRESHOLD: sys::CUmemPool_attribute =
     sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
@@ -23,9 +24,11 @@ const THRESHOLD: sys::CUmemPool_attribute =
 const KEEP_ALL: u64 = u64::MAX - 1;
 
 static POOLS: PerGpu<Pools> = PerGpu::new();
-/// Unused blocks of GPUs that have no pools. Their free waits for running kernels, so it is left to
-/// the next allocation, or to `trim()`.
-static UNPOOLED: PerGpu<Mutex<Vec<u64>>> = PerGpu::new();
+/// Unused blocks of GPUs that have no pools, as sizes and addresses. Their free waits for running
+/// kernels, so they are used again, and freed only at `trim()` or when room is short.
+static UNPOOLED: PerGpu<Mutex<BTreeSet<(usize, u64)>>> = PerGpu::new();
+/// Room is short once those blocks take more than one part in this many of what is free.
+const UNPOOLED_SHARE: usize = 8;
 
 /// The head of `CUmemPoolProps`, whose Rust fields vary with the CUDA version.
 #[repr(C)]
@@ -175,11 +178,33 @@ fn trim_pools(request: &Request) -> usize {
     0
 }
 
+fn allocate_unpooled(gpu: &'static Gpu, size: usize) -> Result<u64> {
+    // Boxes that were dropped a moment ago may still be with the watcher.
+    reclaim::run(Request {
+        kind: Some(Kind::Device),
+        gpu: Some(gpu.ordinal()),
+        bytes: size,
+        depth: Depth::Finished,
+    });
+    let mut blocks = lock(UNPOOLED.get_or_init(gpu, Mutex::default));
+    if let Some(&block) = blocks.range((size, 0)..=(size + size / 4, u64::MAX)).next() {
+        blocks.remove(&block);
+        return Ok(block.1);
+    }
+    let unused: usize = blocks.iter().map(|(size, _)| size).sum();
+    drop(blocks);
+    if unused > 0 && unused > result::mem_get_info().named("cuMemGetInfo")?.0 / UNPOOLED_SHARE {
+        free_unpooled(gpu);
+    }
+    // SAFETY: the block is new, and nothing reads it here.
+    unsafe { result::malloc_sync(size) }.named("cuMemAlloc")
+}
+
 fn free_unpooled(gpu: &Gpu) {
     if let (Some(blocks), Ok(_bound)) = (UNPOOLED.get(gpu), gpu.bind()) {
         let blocks = mem::take(&mut *lock(blocks));
         // SAFETY: only blocks that nothing uses are put on the list.
-        (blocks.into_iter()).for_each(|address| _ = unsafe { result::free_sync(address) });
+        (blocks.into_iter()).for_each(|(_, address)| _ = unsafe { result::free_sync(address) });
     }
 }
 
@@ -199,9 +224,7 @@ pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     if is_stream_ordered(gpu) {
         return (POOLS.get_or_try_init(gpu, || Pools::new(gpu))?).allocate(stream, size);
     }
-    free_unpooled(gpu);
-    // SAFETY: the block is new, and nothing reads it here.
-    unsafe { result::malloc_sync(size) }.named("cuMemAlloc")
+    allocate_unpooled(gpu, size)
 }
 
 /// A block that no queued work uses. Dropping it frees it.
@@ -211,7 +234,9 @@ impl Drop for Unused {
     fn drop(&mut self) {
         let Self(gpu, address) = *self;
         if !is_stream_ordered(gpu) {
-            lock(UNPOOLED.get_or_init(gpu, Mutex::default)).push(address);
+            // A block of unknown size fits no request, and is freed with the others.
+            let size = driver::describe(address as usize).map_or(0, |block| block.range.len());
+            lock(UNPOOLED.get_or_init(gpu, Mutex::default)).insert((size, address));
         } else if let Ok(_bound) = gpu.bind()
             && let Ok(stream) = Stream::idle(gpu)
         {

@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys::{self, CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD};
 use cuheap::{Device, Queue};
-use cuheap_support::sim;
+use cuheap_support::{Gate, sim};
 
 use crate::common::*;
 use crate::peers::PEERS;
@@ -34,6 +34,41 @@ fn a_gpu_with_no_pools_does_everything_and_gets_its_memory_back() {
             0
         );
     });
+}
+
+#[test]
+fn with_no_pools_dropped_boxes_are_reused_and_make_no_call_wait() {
+    on(&[("CUHEAP_SIM_POOLS", "0")], || {
+        let (queue, busy) = (open(0), open(0));
+        Device::<[u8]>::zeroed(&queue, MIB).unwrap().wait().unwrap();
+        let gate = Gate::on(busy.stream());
+        for size in [MIB, MIB - 100, 2 * MIB, MIB] {
+            let mut boxed = Device::<[u8]>::zeroed(&queue, size).unwrap();
+            boxed.wait().unwrap();
+        }
+        assert!(gate.is_shut());
+        assert_eq!((sim::calls("cuMemAlloc"), sim::calls("cuMemFree")), (2, 0));
+    });
+}
+
+#[test]
+fn with_no_pools_dropped_boxes_take_little_of_the_room_that_is_left() {
+    on(
+        &[
+            ("CUHEAP_SIM_POOLS", "0"),
+            ("CUHEAP_SIM_DEVICE_BYTES", "64M"),
+        ],
+        || {
+            let queue = open(0);
+            for size in [16 * MIB, 8 * MIB, MIB] {
+                Device::<[u8]>::zeroed(&queue, size)
+                    .unwrap()
+                    .wait()
+                    .unwrap();
+                assert_eq!(bytes_taken(queue.context()), size);
+            }
+        },
+    );
 }
 
 #[test]
