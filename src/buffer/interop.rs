@@ -50,7 +50,9 @@ fn lend_to_builder<'a>(range: ByteRange<'a>, builder: &mut LaunchArgs<'a>) {
 /// behalf of the wrong stream, and the box would not learn of the copy. It has just made the copying
 /// stream's context current, so the answer is a stream of that context.
 fn nominal_stream(range: ByteRange<'_>) -> &Arc<CudaStream> {
-    match (range.tracker, Gpu::current()) {
+    let refuse = |error| panic!("this box cannot be given to cudarc: {error}");
+    let current = Gpu::current().map(|gpu| gpu.unwrap_or_else(refuse));
+    match (range.tracker, current) {
         (Tracker::DeviceBox(_, home), current)
             if current.is_none_or(|gpu| ptr::eq(gpu, home.gpu())) =>
         {

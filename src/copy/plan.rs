@@ -121,7 +121,8 @@ impl Plan {
                 shape,
             });
         }
-        // The CPU needs the program's addresses, and one slot does for all the parts.
+        // A part that is staged only because the stream is busy has the driver's addresses, and the
+        // CPU needs the program's. So the copy as it was given is staged instead, in one slot.
         if let Some(index) = legs
             .iter()
             .position(|leg: &Leg| leg.path == Path::BusyStream)

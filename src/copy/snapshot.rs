@@ -84,7 +84,8 @@ impl Snapshot {
                 // SAFETY: the fence that keeps the destination is opened only afterwards.
                 let stage = || taken.wait().and_then(|()| unsafe { self.stage() });
                 let outcome = driver::unless_exiting(stage).flatten();
-                drop(self);
+                self.memory.free_unused();
+                drop(self.allowed);
                 downloaded.open(outcome);
             });
         });

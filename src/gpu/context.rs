@@ -66,13 +66,14 @@ impl Gpu {
         })
     }
 
-    /// The entry for the calling thread's current context, if there can be one.
-    pub(crate) fn current() -> Option<&'static Gpu> {
+    /// The entry for the calling thread's current context, if it has one. It fails as
+    /// [`of_handle`](Self::of_handle) does.
+    pub(crate) fn current() -> Option<Result<&'static Gpu>> {
         driver::start().ok()?;
         let (handle, mut device) = (result::ctx::get_current().ok()??, 0);
         // SAFETY: `device` is valid for writing.
         unsafe { sys::cuCtxGetDevice(&mut device) }.result().ok()?;
-        Self::of_handle(handle, device as usize).ok()
+        Some(Self::of_handle(handle, device as usize))
     }
 
     /// cuheap's own cudarc object for the primary context of GPU `ordinal`.

@@ -278,8 +278,9 @@ pub(super) fn wait_for_event(stream: sys::CUstream, event: sys::CUevent) -> Resu
 /// alive and of the current context.
 pub(super) fn extend_event(stream: sys::CUstream, event: sys::CUevent) -> Result<()> {
     // Two threads that both waited before either recorded would lose one record.
-    static EXTENDING: Mutex<()> = Mutex::new(());
-    let _alone = lock(&EXTENDING);
+    // Either call can block on a full stream, so other events have other locks.
+    static LOCKS: [Mutex<()>; 251] = [const { Mutex::new(()) }; _];
+    let _alone = lock(&LOCKS[event.addr() % LOCKS.len()]);
     wait_for_event(stream, event)?;
     record_event(stream, event)
 }

@@ -173,6 +173,16 @@ impl DeviceMemory {
         Ok(slice)
     }
 
+    /// Frees a block whose work has all ended. Unlike a drop, it leaves the home stream alone, on
+    /// which a background thread could harm a capture.
+    pub(crate) fn free_unused(mut self) {
+        if driver::usable()
+            && let Some((address, _)) = self.unregister()
+        {
+            drop(Unused(self.home.gpu(), address));
+        }
+    }
+
     /// Gives up the block, if there is one.
     fn unregister(&mut self) -> Option<(u64, usize)> {
         let (address, size) = (mem::take(&mut self.address), mem::take(&mut self.size));

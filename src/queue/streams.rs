@@ -22,6 +22,9 @@ impl Queue {
 
     /// Another queue, on a new stream of the same context, whose work can overlap this one's.
     ///
+    /// If this is the first created stream of the program's own cudarc context, cudarc waits for that
+    /// context's earlier work, which has no events. Siblings of an opened queue never wait.
+    ///
     /// # Errors
     /// The driver's, if it makes no stream.
     pub fn sibling(&self) -> Result<Self> {

@@ -107,25 +107,6 @@ fn an_asynchronous_download_comes_after_another_contexts_default_streams() {
 }
 
 #[test]
-fn a_slice_that_is_dropped_under_a_kernel_that_leaves_no_events_is_not_reused() {
-    // Not `alone`: cudarc frees the slice early, which the simulator counts. The pool still has it.
-    cuheap_support::isolated(&[], || {
-        let (queue, program) = (
-            Origin::Opened.queue(),
-            Origin::Created { tracking: false }.queue(),
-        );
-        let mut slice = queue.upload(&[1u32; 64]).unwrap();
-        slow_add(program.stream(), &mut slice, 1);
-        drop(slice);
-        let boxed = Device::from_slice(&queue, &[7u32; 64]).unwrap();
-        let slice = queue.upload(&[7u32; 64]).unwrap();
-        program.synchronize().unwrap();
-        assert_all(&queue.download(&boxed).unwrap(), 7);
-        assert_all(&queue.download(&slice).unwrap(), 7);
-    });
-}
-
-#[test]
 fn per_thread_streams_are_ordered_when_a_slice_changes_threads() {
     alone_with(&[], || {
         for tracking in [true, false] {

@@ -113,7 +113,7 @@ pub(in crate::copy) unsafe fn stream(
     }
     if let Some(last) = lane.backlog.newest() {
         stream.wait_for(last)?;
-        // In a pipeline, it is the CPU that runs short.
+        // Copies that follow each other are bound by the CPU, so they take the method that costs it least.
         copy.method = Method::STREAMING;
     }
     // SAFETY: the caller keeps the tape's memory, and the stream is behind the lane's earlier copies.
@@ -193,7 +193,8 @@ impl Chunks {
         .max(SMALLEST_CHUNK)
         .next_multiple_of(4096)
         .min(slot_size);
-        // Each chunk takes the next part of its slot, for the reason that the cursor is there.
+        // The GPU is slow to write lines that a core still caches, so each chunk takes the next part
+        // of its slot.
         let mut place = |index: usize| {
             let slot = index % SLOTS;
             if slot == 0 {
