@@ -98,10 +98,11 @@ pub(crate) enum Shape {
 }
 
 impl Shape {
+    #[inline]
     pub(crate) fn single(src: u64, dst: u64, len: usize) -> Self {
         match len {
             0 => Self::Runs(SmallVec::new()),
-            _ => Self::Runs(smallvec![Run { src, dst, len }]),
+            _ => Self::Runs(SmallVec::from_buf([Run { src, dst, len }])),
         }
     }
 
@@ -131,6 +132,7 @@ impl Shape {
         Self::Rows(rows)
     }
 
+    #[inline]
     pub(crate) fn size(&self) -> usize {
         match self {
             Self::Runs(runs) => runs.iter().map(|run| run.len).sum(),
@@ -148,6 +150,7 @@ impl Shape {
     }
 
     /// The only run, if there is just one.
+    #[inline]
     pub(super) fn contiguous(&self) -> Option<Run> {
         match self {
             Self::Runs(runs) if runs.len() == 1 => Some(runs[0]),
@@ -212,6 +215,10 @@ impl Tape {
         direction: Direction,
     ) -> SmallVec<[Shape; 2]> {
         let in_slot = |offset: usize| slot + (offset - range.start) as u64;
+        if let Some(run) = self.contiguous() {
+            let part = (run.part(range.start, range.len())).with_host(direction, slot);
+            return smallvec![Shape::single(part.src, part.dst, part.len)];
+        }
         let mut shapes = SmallVec::new();
         let mut loose = [range.clone(), 0..0];
         if let Shape::Rows(rows) = &self.shape {

@@ -100,9 +100,8 @@ impl<'a> SliceUses<'a> {
         }
         if let Some(other) = self.eventless_stream(gpu, stream)
             && followed.replace((gpu.raw(), other)) != Some((gpu.raw(), other))
-            && let Some(tail) = stream::fence_foreign(gpu, other)?
         {
-            stream.wait_for(&tail)?;
+            stream.follow(gpu, other)?;
         }
         let conflicts = [self.write, self.read.filter(|_| access == Access::Write)];
         (conflicts.iter().flatten())

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaStream, result};
 
 use super::context::Gpu;
-use super::fence::{Fence, Timeline};
+use super::fence::{Fence, Timeline, record_event, wait_for_event};
 use super::per_gpu::PerGpu;
 use crate::base::lock;
 use crate::error::Named;
@@ -124,6 +124,21 @@ impl Stream {
             true => Ok(()),
             false => fence.hold_back(self.raw()),
         }
+    }
+
+    /// Puts later work behind all that other code has put on `other`, a live stream of `gpu`.
+    ///
+    /// It does not ask whether `other` is idle, which takes the driver twice as long as this does.
+    #[inline]
+    pub(super) fn follow(&self, gpu: &'static Gpu, other: sys::CUstream) -> Result<()> {
+        let bound = (!ptr::eq(gpu, self.gpu)).then(|| gpu.bind()).transpose()?;
+        refuse_capture(other, OWNER_IS_CAPTURING)?;
+        let (event, kind) = gpu.take_event()?;
+        let recorded = record_event(other, event);
+        drop(bound);
+        let followed = recorded.and_then(|()| wait_for_event(self.raw(), event));
+        gpu.return_event(event, kind);
+        followed
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {

@@ -20,7 +20,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::dma;
+use super::dma::{self, Scratch};
 use super::shape::{Direction, Run, Shape, Tape};
 use super::strategy::WORTH_SHARING;
 use crate::backing::{self, Ask};
@@ -107,6 +107,24 @@ unsafe fn shuttle(
         unsafe { memcopy::copy(run, stores) };
     });
     memcopy::publish();
+}
+
+/// Queues the DMA of `range` of `tape`, between the device and staging memory at `slot`.
+///
+/// # Safety
+/// Both stay valid, and `scratch` alive, until `stream` has passed this point.
+#[inline]
+unsafe fn queue_dma(
+    stream: &Stream,
+    tape: &Tape,
+    direction: Direction,
+    range: Range<usize>,
+    slot: u64,
+    scratch: &mut Scratch,
+) -> Result<()> {
+    let shapes = tape.through_slot(range, slot, direction);
+    // SAFETY: the shapes join the tape's device memory to the slot, and the caller keeps both.
+    (shapes.iter()).try_for_each(|shape| unsafe { dma::direct(stream, shape, scratch) })
 }
 
 pub(super) fn unreadable(error: io::Error) -> Error {

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::memcopy::Stores;
 use super::ring::{self, Lane};
 use super::workers::{self, Pause, Posted};
-use super::{Flow, Method, piece_size, populate, read, shuttle, unreadable};
-use crate::copy::dma::{self, Scratch};
+use super::{Flow, Method, piece_size, populate, queue_dma, read, shuttle, unreadable};
+use crate::copy::dma::Scratch;
 use crate::copy::shape::{Direction, Tape};
 use crate::gpu::{Fence, Stream};
 use crate::{Error, Result};
@@ -276,10 +276,14 @@ impl Pipeline<'_> {
             .addresses(grid.place(pieces.start) * grid.piece_size);
         let bytes = grid.offset(pieces.start)..grid.offset(pieces.end);
         self.sent = pieces.end;
-        for shape in self.tape.through_slot(bytes, slot, self.direction) {
-            // SAFETY: the pipeline's drop waits for this DMA before the lane or the tape can go.
-            unsafe { dma::direct(self.stream, &shape, &mut self.scratch) }?;
-        }
+        let Self {
+            stream,
+            tape,
+            direction,
+            ..
+        } = *self;
+        // SAFETY: the pipeline's drop waits for this DMA before the lane or the tape can go.
+        unsafe { queue_dma(stream, tape, direction, bytes, slot, &mut self.scratch) }?;
         self.in_flight.push_back((self.stream.fence()?, pieces.end));
         Ok(())
     }

@@ -12,8 +12,8 @@ use cudarc::driver::sys;
 
 use super::memcopy::{self, Stores};
 use super::ring::{self, Lane, SLOTS};
-use super::{Method, copy_on_host, for_each_piece, shuttle, slots, workers};
-use crate::copy::dma::{self, Scratch};
+use super::{Method, copy_on_host, for_each_piece, queue_dma, shuttle, slots, workers};
+use crate::copy::dma::Scratch;
 use crate::copy::queue::Queue;
 use crate::copy::shape::{Direction, Tape};
 use crate::copy::strategy::WORTH_SHARING;
@@ -53,24 +53,27 @@ pub(in crate::copy) unsafe fn through_slot(
     let Some((slot, slot_on_gpu)) = slot else {
         return Ok(false);
     };
-    // A waiting core would idle while the DMA runs, so it fetches a short destination meanwhile.
-    let may_prefetch = direction == Direction::Down && caller_will_wait;
-    let prefetched = (tape.contiguous()).filter(|run| may_prefetch && run.len <= LONGEST_PREFETCH);
-    let mut copy = Chunks::new(tape, direction);
-    if prefetched.is_some() {
-        copy.method.stores = Stores::Cached;
-    }
-    // SAFETY: the slot is this copy's alone, and the caller orders the host's side.
-    let on_cpu = unsafe { copy.on_cpu(all.clone(), slot) };
-    match direction {
-        Direction::Up => on_cpu(),
-        Direction::Down => *epilogue = Some(Box::new(on_cpu)),
-    }
+    let mut method = Method::quickest(direction, all.len());
     // SAFETY: the caller keeps the device's side and the slot until the stream has passed.
-    unsafe { copy.queue_dma(stream, all, slot_on_gpu, scratch) }?;
-    if let Some(run) = prefetched {
-        memcopy::prefetch_for_writing(run.dst, run.len);
+    let mut on_link =
+        || unsafe { queue_dma(stream, &tape, direction, all.clone(), slot_on_gpu, scratch) };
+    if direction == Direction::Up {
+        // SAFETY: the slot is this copy's alone, and the caller orders the host's side.
+        unsafe { on_cpu(&tape, direction, method, all.clone(), slot) };
+        return on_link().map(|()| true);
     }
+    on_link()?;
+    // A waiting core would idle while the DMA runs, so it fetches a short destination meanwhile.
+    if let Some(run) =
+        (tape.contiguous()).filter(|run| caller_will_wait && run.len <= LONGEST_PREFETCH)
+    {
+        memcopy::prefetch_for_writing(run.dst, run.len);
+        method.stores = Stores::Cached;
+    }
+    // SAFETY: the epilogue runs once the DMA has ended, and until then the caller keeps both sides.
+    *epilogue = Some(Box::new(move || unsafe {
+        on_cpu(&tape, direction, method, all, slot)
+    }));
     Ok(true)
 }
 
@@ -155,21 +158,6 @@ impl Chunks {
         }
     }
 
-    /// The CPU's half of one chunk.
-    ///
-    /// # Safety
-    /// When it is called, the tape's memory and the slot are valid, and this chunk's alone.
-    unsafe fn on_cpu(&self, chunk: Range<usize>, slot: u64) -> impl FnOnce() + Send + use<> {
-        let (tape, direction, method) = (self.tape.clone(), self.direction, self.method);
-        move || {
-            for_each_piece(chunk.clone(), method.workers, |piece| {
-                let place = slot + (piece.start - chunk.start) as u64;
-                // SAFETY: the chunk and the slot are this call's alone, and the pieces are disjoint.
-                unsafe { shuttle(&tape, piece, place, direction, method.stores) };
-            });
-        }
-    }
-
     /// Gives each slot of the lane a stream of its own, so that one slot's callback runs beside
     /// another's DMA.
     ///
@@ -240,29 +228,36 @@ impl Chunks {
         (slot, slot_on_gpu): (u64, u64),
         scratch: &mut Scratch,
     ) -> Result<()> {
+        let (tape, direction, method) = (self.tape.clone(), self.direction, self.method);
+        let chunk = bytes.clone();
         // SAFETY: it runs in a callback on the stream, where the slot is this chunk's.
-        let on_cpu = unsafe { self.on_cpu(bytes.clone(), slot) };
+        let on_cpu = move || unsafe { on_cpu(&tape, direction, method, chunk, slot) };
         // SAFETY: the caller keeps the tape's memory and the slot until the stream has passed.
-        let on_link = || unsafe { self.queue_dma(stream, bytes, slot_on_gpu, scratch) };
-        match self.direction {
+        let on_link =
+            || unsafe { queue_dma(stream, &self.tape, direction, bytes, slot_on_gpu, scratch) };
+        match direction {
             Direction::Up => queue_callback(stream, on_cpu).and_then(|()| on_link()),
             Direction::Down => on_link().and_then(|()| queue_callback(stream, on_cpu)),
         }
     }
+}
 
-    /// # Safety
-    /// As for [`queue_chunk`](Self::queue_chunk).
-    unsafe fn queue_dma(
-        &self,
-        stream: &Stream,
-        bytes: Range<usize>,
-        slot: u64,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
-        let shapes = self.tape.through_slot(bytes, slot, self.direction);
-        // SAFETY: the shapes join the tape's device memory to the slot, and the caller keeps both.
-        (shapes.iter()).try_for_each(|shape| unsafe { dma::direct(stream, shape, scratch) })
-    }
+/// The CPU's half of `chunk`, which passes through `slot`.
+///
+/// # Safety
+/// The tape's memory and the slot are valid, and this chunk's alone.
+unsafe fn on_cpu(
+    tape: &Tape,
+    direction: Direction,
+    method: Method,
+    chunk: Range<usize>,
+    slot: u64,
+) {
+    for_each_piece(chunk.clone(), method.workers, |piece| {
+        let place = slot + (piece.start - chunk.start) as u64;
+        // SAFETY: the chunk and the slot are this call's alone, and the pieces are disjoint.
+        unsafe { shuttle(tape, piece, place, direction, method.stores) };
+    });
 }
 
 fn queue_callback<F: FnOnce() + Send + 'static>(stream: &Stream, body: F) -> Result<()> {
