@@ -73,10 +73,12 @@ pub(super) fn pin(size: usize) -> Option<(Allocation, u64)> {
 ///
 /// # Safety
 /// That memory stays valid, and `scratch` alive, until the stream has passed this point.
+#[inline]
 pub(super) unsafe fn direct(stream: &Stream, shape: &Shape, scratch: &mut Scratch) -> Result<()> {
     // SAFETY: each call copies the whole shape, whose memory and scratch the caller keeps.
     unsafe {
         match shape {
+            Shape::Runs(runs) if runs.len() <= FEW_RUNS => by_copy_engine(stream, shape),
             Shape::Runs(runs) => copy_runs(stream, runs, scratch),
             Shape::Rows(rows) => match copy_rows(stream, rows) {
                 // The driver refuses some pitches, before it queues anything.
@@ -126,6 +128,7 @@ unsafe fn copy_runs(stream: &Stream, runs: &[Run], scratch: &mut Scratch) -> Res
 ///
 /// # Safety
 /// The memory stays valid until the stream has passed this point.
+#[inline]
 pub(super) unsafe fn by_copy_engine(stream: &Stream, shape: &Shape) -> Result<()> {
     // SAFETY: each run is a part of the shape, whose memory the caller keeps.
     for_each_run(shape, "cuMemcpyAsync", |run| unsafe {
@@ -186,6 +189,7 @@ unsafe fn copy_rows(stream: &Stream, rows: &Rows) -> CUresult {
     unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream.raw()) }
 }
 
+#[inline]
 fn for_each_run(
     shape: &Shape,
     call: &'static str,

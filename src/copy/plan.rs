@@ -3,9 +3,9 @@
 use std::cell::LazyCell;
 
 use cudarc::driver::{result, sys};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use super::shape::{Direction, Rows, Shape};
+use super::shape::{Direction, Rows, Run, Shape};
 use super::strategy::{DRIVER_TAKES_AT_ONCE, Ends, Facts, Strategy, Timing};
 use crate::backing::{self, Ask, Lease, Memory, Stretch};
 use crate::error::Named;
@@ -84,11 +84,9 @@ pub(super) struct Plan {
     pub(super) leases: Vec<Lease>,
 }
 
-type Parts = SmallVec<[(Ends, Shape); 1]>;
-
 impl Plan {
     /// `is_borrowed` is said of the host end, and `is_busy` of the stream, which is one of `gpu`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         gpu: &'static Gpu,
         sides: Sides,
@@ -96,36 +94,8 @@ impl Plan {
         (timing, is_borrowed): (Timing, bool),
         is_busy: impl FnOnce() -> bool,
     ) -> Self {
-        let mut survey = Survey::default();
-        let mut whole = Some(shape);
-        let mut unsplit = |ends| smallvec![(ends, whole.take().expect("it is taken once"))];
-        let mut parts: Parts = match sides {
-            Sides::Hosts => unsplit(Ends::Hosts),
-            Sides::Devices { src, dst } => unsplit(Ends::Devices {
-                same_context: src.raw() == gpu.raw() && dst.raw() == gpu.raw(),
-            }),
-            Sides::Link(direction) => {
-                match shares_page_tables(gpu) {
-                    Ok(shares) => survey.shares_page_tables = shares,
-                    Err(_) => survey.must_stage = true,
-                }
-                survey.split(whole.iter().flat_map(Shape::as_rows), direction)
-            }
-        };
-        // The driver takes a reference into a twin for pageable memory, and so is done with a small
-        // one when it returns. That spares the lease, and the wait for the DMA.
-        if let ([(Ends::Link(Direction::Up, memory @ Memory::TwinHeap), part)], Some(whole)) =
-            (&mut parts[..], &whole)
-            && whole
-                .contiguous()
-                .is_some_and(|run| run.len <= DRIVER_TAKES_AT_ONCE)
-            && part != whole
-        {
-            (*memory, *part) = (Memory::Pageable, whole.clone());
-            survey.leases.clear();
-        }
-        let (is_busy, mut legs) = (LazyCell::new(is_busy), SmallVec::new());
-        for (ends, shape) in parts.into_iter().filter(|(_, shape)| shape.size() > 0) {
+        let (mut survey, is_busy) = (Survey::default(), LazyCell::new(is_busy));
+        let leg = |ends, shape: Shape, survey: &Survey| {
             let facts = Facts {
                 ends,
                 size: shape.size(),
@@ -136,26 +106,48 @@ impl Plan {
             };
             let strategy = facts.strategy(|| *is_busy);
             let path = facts.path(strategy);
-            legs.push(Leg {
+            Leg {
                 strategy,
                 path,
                 shape,
-            });
-        }
+            }
+        };
+        let mut legs = match sides {
+            _ if shape.size() == 0 => SmallVec::new(),
+            Sides::Hosts => return Self::of_one(leg(Ends::Hosts, shape, &survey)),
+            Sides::Devices { src, dst } => {
+                let same_context = src.raw() == gpu.raw() && dst.raw() == gpu.raw();
+                return Self::of_one(leg(Ends::Devices { same_context }, shape, &survey));
+            }
+            Sides::Link(direction) => {
+                match shares_page_tables(gpu) {
+                    Ok(shares) => survey.shares_page_tables = shares,
+                    Err(_) => survey.must_stage = true,
+                }
+                match (shape.contiguous()).and_then(|run| survey.unsplit(run, direction)) {
+                    Some((ends, run)) => SmallVec::from_buf([leg(ends, run.into(), &survey)]),
+                    None => {
+                        let parts = survey.split(shape.as_rows(), direction).into_iter();
+                        parts.map(|(ends, part)| leg(ends, part, &survey)).collect()
+                    }
+                }
+            }
+        };
         // A part that is staged only because the stream is busy has the driver's addresses, and the
         // CPU needs the program's. So the copy as it was given is staged instead, in one slot.
-        if let Some(index) = legs
-            .iter()
-            .position(|leg: &Leg| leg.path == Path::BusyStream)
-        {
-            let shape = whole.expect("a copy across the link keeps it");
-            legs = smallvec![Leg {
+        if let Some(index) = legs.iter().position(|leg| leg.path == Path::BusyStream) {
+            return Self::of_one(Leg {
                 shape,
                 ..legs.swap_remove(index)
-            }];
-            survey.leases.clear();
+            });
         }
         let leases = survey.leases;
+        Self { legs, leases }
+    }
+
+    #[inline]
+    fn of_one(leg: Leg) -> Self {
+        let (legs, leases) = (SmallVec::from_buf([leg]), Vec::new());
         Self { legs, leases }
     }
 
@@ -178,9 +170,35 @@ struct Survey {
 }
 
 impl Survey {
-    #[inline]
-    fn split(&mut self, blocks: impl Iterator<Item = Rows>, direction: Direction) -> Parts {
-        let mut parts = Parts::new();
+    /// `run` with the driver's address, if one stretch holds all of it, as is usual.
+    #[inline(always)]
+    fn unsplit(&mut self, run: Run, direction: Direction) -> Option<(Ends, Run)> {
+        let host = run.host(direction);
+        let stretch = self.stretch_at(host, run.len);
+        let (mut memory, mut address) = (stretch.memory, stretch.driver_address(host));
+        if host + run.len as u64 > stretch.addresses.end {
+            return None;
+        }
+        // The driver takes a reference into a twin for pageable memory, and so is done with a small
+        // one when it returns. That spares the lease, and the wait for the DMA.
+        let is_small_upload = direction == Direction::Up && run.len <= DRIVER_TAKES_AT_ONCE;
+        if memory == Memory::TwinHeap && address != host && is_small_upload {
+            (memory, address) = (Memory::Pageable, host);
+            self.leases.clear();
+        }
+        Some((
+            Ends::Link(direction, memory),
+            run.with_host(direction, address),
+        ))
+    }
+
+    #[inline(never)]
+    fn split(
+        &mut self,
+        blocks: impl Iterator<Item = Rows>,
+        direction: Direction,
+    ) -> Vec<(Ends, Shape)> {
+        let mut parts: Vec<(Ends, Shape)> = Vec::new();
         for mut rows in blocks {
             if rows.count > 1 {
                 parts.push(self.classify_rows(rows, direction));
@@ -195,7 +213,7 @@ impl Survey {
                 let ends = Ends::Link(direction, stretch.memory);
                 match parts.iter_mut().find(|part| part.0 == ends) {
                     Some((_, Shape::Runs(runs))) => runs.push(head),
-                    _ => parts.push((ends, Shape::single(head.src, head.dst, len))),
+                    _ => parts.push((ends, head.into())),
                 }
                 *run = run.part(len, run.len - len);
             }
@@ -218,7 +236,7 @@ impl Survey {
     }
 
     /// The stretch that holds `address`, the first of `len` bytes.
-    #[inline]
+    #[inline(always)]
     fn stretch_at(&mut self, address: u64, len: usize) -> &Stretch {
         let after_pageable =
             (self.last.as_ref()).is_some_and(|last| last.memory == Memory::Pageable);

@@ -97,6 +97,13 @@ pub(crate) enum Shape {
     Rows(Rows),
 }
 
+impl From<Run> for Shape {
+    #[inline]
+    fn from(run: Run) -> Self {
+        Self::single(run.src, run.dst, run.len)
+    }
+}
+
 impl Shape {
     #[inline]
     pub(crate) fn single(src: u64, dst: u64, len: usize) -> Self {
@@ -217,7 +224,7 @@ impl Tape {
         let in_slot = |offset: usize| slot + (offset - range.start) as u64;
         if let Some(run) = self.contiguous() {
             let part = (run.part(range.start, range.len())).with_host(direction, slot);
-            return smallvec![Shape::single(part.src, part.dst, part.len)];
+            return smallvec![part.into()];
         }
         let mut shapes = SmallVec::new();
         let mut loose = [range.clone(), 0..0];
