@@ -1,8 +1,9 @@
 //! Data is mapped once, and functions that are given only a slice find its copy on the GPU.
 
+use cuheap::clause::copy_in;
 use cuheap::cudarc::driver::LaunchConfig;
 use cuheap::profile::{self, Activity};
-use cuheap::{Device, Input, Mapped, Queue, Result};
+use cuheap::{Device, Input, Queue, Result};
 use cuheap_support::kernels;
 
 cuheap_support::init!();
@@ -35,10 +36,13 @@ pub(crate) fn main() -> Result<()> {
     let queue = Queue::open(0)?;
     profile::start();
 
-    let u = Mapped::new(&queue, (1..=100).collect::<Vec<i32>>())?;
-    println!("sum {}", sum(&queue, &u)?);
-    println!("sum of squares {}", sum_of_squares(&queue, &u)?);
-    println!("elements 25 to 74, mapped: {}", sum(&queue, &u[24..74])?);
+    let u: Vec<i32> = (1..=100).collect();
+    queue.region(copy_in(&u), |u| {
+        println!("sum {}", sum(&queue, u)?);
+        println!("sum of squares {}", sum_of_squares(&queue, u)?);
+        println!("elements 25 to 74, mapped: {}", sum(&queue, &u[24..74])?);
+        Ok(())
+    })?;
     println!("uploads: {}", profile::report().count(Activity::Upload));
 
     let boxed = Device::from_slice(&queue, &u)?;

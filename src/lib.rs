@@ -22,7 +22,8 @@
 //! | choose the memory by type | [`Pinned`], [`Managed`], [`Device`], [`struct@PinnedAlloc`], [`Pool`] |
 //! | ask what a pointer is | [`kind_of`], [`lookup`] |
 //! | copy, and launch kernels | [`Queue`], [`Queue::launch`] |
-//! | keep data on the GPU across functions | [`Queue::region`], [`Mapped`], [`Queue::enter`] |
+//! | use one buffer on the host and in kernels, with no copies to write | [`Unified`] |
+//! | keep bare slices on the GPU across functions | [`Queue::region`], [`Queue::enter`] |
 //! | see what moved, and how | [`stats`], [`Queue::last_path`], [`profile`] |
 //!
 //! Everything but the heap's policy works under any global allocator. The manual is in `docs/`.
@@ -51,6 +52,8 @@ mod buffer;
 
 mod queue;
 
+mod unified;
+
 mod offload;
 
 pub use {allocator_api2, bytemuck, cudarc};
@@ -68,10 +71,11 @@ pub use heap::{
     Heap, ManagedAlloc, PinnedAlloc, Pool, advise, configure, managed_scope, pinned_scope,
     plain_scope, stats, trim, validate_heap,
 };
-pub use offload::{InFlight, Launch, Mapped, clause};
+pub use offload::{InFlight, Launch, clause};
 pub use profile::path::Path;
 pub use queue::{FileLoad, Piece, Rect, Transfer, TransferScope};
 pub use registry::lookup;
+pub use unified::{Unified, UnifiedView, UnifiedViewMut};
 
 /// The traits that signatures show. A program names them only to write generic code.
 pub mod traits {
@@ -89,7 +93,7 @@ pub mod host_box {
 /// What cuheap tells about itself.
 pub mod info {
     pub use crate::config::{Origin, Setting, Settings};
-    pub use crate::counters::{KindStats, Stats, TransferStats};
+    pub use crate::counters::{KindStats, Stats, TransferStats, UnifiedStats};
     pub use crate::heap::{Outlook, PoolStats};
     pub use crate::offload::MappingInfo;
     pub use crate::registry::Block;
@@ -118,5 +122,6 @@ mod manual {
         profiling: "../docs/profiling.md",
         settings: "../docs/settings.md",
         testing: "../docs/testing.md",
+        unified: "../docs/unified.md",
     }
 }

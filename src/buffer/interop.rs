@@ -49,7 +49,7 @@ fn lend_to_builder<'a>(range: ByteRange<'a>, builder: &mut LaunchArgs<'a>) {
 /// If that is of another context than the stream which copies, `memcpy_dtod` asks for the address on
 /// behalf of the wrong stream, and the box would not learn of the copy. It has just made the copying
 /// stream's context current, so the answer is a stream of that context.
-fn nominal_stream(range: ByteRange<'_>) -> &Arc<CudaStream> {
+pub(crate) fn nominal_stream(range: ByteRange<'_>) -> &Arc<CudaStream> {
     match (range.tracker, Gpu::current()) {
         (Tracker::DeviceBox(_, home), current)
             if current.is_none_or(|gpu| ptr::eq(gpu, home.gpu())) =>

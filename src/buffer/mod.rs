@@ -14,4 +14,5 @@ pub use device::Device;
 pub use host::{HostBox, HostMemory, Managed, ManagedMemory, Pinned, PinnedMemory};
 pub use host_construct::Placement;
 pub use in_place::PinnedInPlace;
+pub(crate) use interop::nominal_stream;
 pub use view::{DeviceView, DeviceViewMut, View, ViewMut};

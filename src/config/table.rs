@@ -83,6 +83,10 @@ settings! {
     ManagedLimit: "CUHEAP_MANAGED_LIMIT", Format::Size, Unset::Means("what the card has free");
     managed_limit(bytes: usize) = bytes, |n| -> Option<usize> { n }
 
+    /// the cap on cuheap's memory on each GPU. Unless it is set, that is what the card can give.
+    DeviceLimit: "CUHEAP_DEVICE_LIMIT", Format::Size, Unset::Means("what the card can give");
+    device_limit(bytes: usize) = bytes, |n| -> Option<usize> { n }
+
     /// the bytes that are pinned ahead of need.
     Reserve: "CUHEAP_RESERVE", Format::Size, ZERO;
     reserve(bytes: usize) = bytes, |n| -> usize { n.unwrap_or(0) }

@@ -1,12 +1,42 @@
 //! What can be an end of a copy. The boxes implement these traits in their own layer.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use allocator_api2::alloc::Allocator;
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceSlice, HostSlice, PinnedHostSlice};
 
-use crate::gpu::{Access, ByteRange, Inspector, Tracker};
+use super::{Queue, Shape, Timing};
+use crate::gpu::{Access, ByteRange, Call, Fence, Inspector, Tracker};
+use crate::{Path, Result};
+
+/// How ends that lie in `Unified` buffers are given a place. Their layer implements it.
+pub(crate) trait UnifiedEnds: Sync {
+    /// [`Queue::copy_shape`], where one end at least is such.
+    ///
+    /// # Safety
+    /// As for `copy_shape`.
+    unsafe fn copy(&self, queue: &Queue, call: &Call, ends: [ByteRange; 2], shape: Shape, timing: Timing) -> Result<Option<Fence>>;
+
+    /// The path of such a copy's own bytes, as things stand.
+    fn path(&self, queue: &Queue, ends: [ByteRange; 2]) -> Result<Path>;
+
+    /// Calls `fill`, which overwrites `ranges`, with such ranges placed on the queue's GPU.
+    fn overwrite(&self, queue: &Queue, call: &Call, ranges: &[ByteRange], fill: &mut dyn FnMut(&[ByteRange]) -> Result<()>) -> Result<()>;
+
+    /// Starts a move of such a range to the queue's GPU, or else to the host.
+    fn prefetch(&self, queue: &Queue, call: &Call, range: ByteRange, to_gpu: bool) -> Result<()>;
+}
+
+/// Set before the first `Unified` buffer is made.
+pub(crate) static UNIFIED_ENDS: OnceLock<&dyn UnifiedEnds> = OnceLock::new();
+
+/// The layer that must place some of `ranges`, if any lies in a `Unified` buffer.
+#[inline]
+pub(crate) fn unified_among(ranges: &[ByteRange]) -> Option<&'static dyn UnifiedEnds> {
+    let layer = || *UNIFIED_ENDS.get().expect("a buffer exists");
+    ranges.iter().any(ByteRange::is_unified).then(layer)
+}
 
 /// Elements that a copy can read: slices, arrays, vectors, cuheap's boxes and views, and cudarc's
 /// slices and views. Other crates cannot implement it; pass a slice instead.
@@ -22,6 +52,13 @@ pub trait Source {
 
     #[doc(hidden)]
     fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_>;
+
+    /// Its range if it is `Unified`, for calls that take anything else as a slice.
+    #[doc(hidden)]
+    #[inline]
+    fn unified_range(&self) -> Option<ByteRange<'_>> {
+        None
+    }
 }
 
 /// Elements that a copy can write.
@@ -140,6 +177,11 @@ impl<S: ?Sized + Source> Source for &S {
     fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
         S::byte_range(self, inspector)
     }
+
+    #[inline]
+    fn unified_range(&self) -> Option<ByteRange<'_>> {
+        S::unified_range(self)
+    }
 }
 
 impl<D: ?Sized + Destination> Source for &mut D {
@@ -148,6 +190,11 @@ impl<D: ?Sized + Destination> Source for &mut D {
     #[inline]
     fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
         D::byte_range(self, inspector)
+    }
+
+    #[inline]
+    fn unified_range(&self) -> Option<ByteRange<'_>> {
+        D::unified_range(self)
     }
 }
 

@@ -39,6 +39,10 @@ impl Queue {
         shape: Shape,
         mut timing: Timing,
     ) -> Result<Option<Fence>> {
+        if let Some(unified) = super::unified_among(&ends) {
+            // SAFETY: the terms are this function's own.
+            return unsafe { unified.copy(self, call, ends, shape, timing) };
+        }
         let gpu = call.stream().gpu();
         let sides = Sides::of(gpu, &ends[0], &ends[1])?;
         let mut ranges = &ends[..];

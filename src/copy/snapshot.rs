@@ -52,7 +52,7 @@ impl Snapshot {
             return Ok(None);
         }
         let allowed = Allowed(allowance, run.len);
-        let memory = match DeviceMemory::new::<u8>(stream, run.len) {
+        let memory = match DeviceMemory::without_evicting(stream, run.len) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(None),
             memory => memory?,
         };

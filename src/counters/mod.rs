@@ -2,13 +2,14 @@
 
 mod snapshot;
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use crossbeam::utils::CachePadded;
 
 use crate::base::{Fallback, Kind, Route};
 
-pub use snapshot::{KindStats, Stats, TransferStats};
+pub use snapshot::{KindStats, Stats, TransferStats, UnifiedStats};
 
 impl Kind {
     #[inline]
@@ -93,18 +94,67 @@ impl KindCounters {
     }
 }
 
-/// Calls and bytes, by route.
-pub(crate) struct Transfers([CachePadded<[AtomicU64; 2]>; Route::ALL.len()]);
+/// How often something happened, and to how many bytes in all.
+pub(crate) struct Tally([AtomicU64; 2]);
 
-pub(crate) static TRANSFERS: Transfers = Transfers(
-    [const { CachePadded::new([AtomicU64::new(0), AtomicU64::new(0)]) }; Route::ALL.len()],
-);
+impl Tally {
+    const fn new() -> Self {
+        Self([const { AtomicU64::new(0) }; 2])
+    }
+
+    #[inline]
+    pub fn record(&self, bytes: usize) {
+        let [calls, total] = &self.0;
+        calls.fetch_add(1, Relaxed);
+        total.fetch_add(bytes as u64, Relaxed);
+    }
+
+    fn read(&self) -> TransferStats {
+        let [calls, bytes] = self.0.each_ref().map(|count| count.load(Relaxed));
+        TransferStats { calls, bytes }
+    }
+}
+
+/// The counters behind [`UnifiedStats`].
+pub(crate) struct UnifiedCounters {
+    pub resident: Gauge,
+    pub uploaded: Tally,
+    pub fetched_ahead: Tally,
+    pub downloaded: Tally,
+    pub written_back: Tally,
+    pub evicted: Tally,
+}
+
+pub(crate) static UNIFIED: UnifiedCounters = UnifiedCounters {
+    resident: Gauge::new(),
+    uploaded: Tally::new(),
+    fetched_ahead: Tally::new(),
+    downloaded: Tally::new(),
+    written_back: Tally::new(),
+    evicted: Tally::new(),
+};
+
+/// The device memory that only the driver can count, on all GPUs.
+#[derive(Default)]
+pub(crate) struct PoolBytes {
+    /// What is still alive of the slices that were handed to cudarc.
+    pub in_slices: usize,
+    /// All that the pools hold, idle or not.
+    pub reserved: usize,
+}
+
+/// Set when device memory is first allocated.
+pub(crate) static ASK_POOLS: OnceLock<fn() -> PoolBytes> = OnceLock::new();
+
+/// The copies, by route.
+pub(crate) struct Transfers([CachePadded<Tally>; Route::ALL.len()]);
+
+pub(crate) static TRANSFERS: Transfers =
+    Transfers([const { CachePadded::new(Tally::new()) }; Route::ALL.len()]);
 
 impl Transfers {
     #[inline]
     pub fn record(&self, route: Route, bytes: usize) {
-        let [calls, total] = &*self.0[route as usize];
-        calls.fetch_add(1, Relaxed);
-        total.fetch_add(bytes as u64, Relaxed);
+        self.0[route as usize].record(bytes);
     }
 }

@@ -110,7 +110,7 @@ impl Gpu {
     }
 
     /// Another cudarc object for this context, which the program never sees.
-    pub(super) fn private_context(&self) -> Result<&'static Arc<CudaContext>> {
+    pub(crate) fn private_context(&self) -> Result<&'static Arc<CudaContext>> {
         let _bound = self.bind()?;
         let (ordinal, device) = (self.ordinal(), self.context().cu_device());
         let context = match self.context().is_primary() {

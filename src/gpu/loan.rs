@@ -74,6 +74,10 @@ impl Borrower {
         Ok(Self::new(gpu, stream as sys::CUstream, !is_created))
     }
 
+    pub(crate) fn place(&self) -> (&'static Gpu, sys::CUstream) {
+        (self.gpu, self.stream())
+    }
+
     pub(super) fn stream(&self) -> sys::CUstream {
         self.stream as sys::CUstream
     }
@@ -95,16 +99,16 @@ impl Borrower {
 }
 
 /// What one context has for its loans.
-struct Lender {
+pub(super) struct Lender {
     /// The program's own object may record no events, or skip one because of an error that is parked
     /// in it. This one always records.
-    context: &'static Arc<CudaContext>,
+    pub(super) context: &'static Arc<CudaContext>,
     /// Slices that span all addresses and own none. Only their events matter.
     spare: Mutex<Vec<&'static CudaSlice<u8>>>,
 }
 
 impl Lender {
-    fn of(gpu: &'static Gpu) -> Result<&'static Self> {
+    pub(super) fn of(gpu: &'static Gpu) -> Result<&'static Self> {
         static LENDERS: PerGpu<Lender> = PerGpu::new();
         LENDERS.get_or_try_init(gpu, || {
             let (context, spare) = (gpu.private_context()?, Mutex::default());
@@ -113,7 +117,7 @@ impl Lender {
     }
 
     /// Fails for good once cudarc has parked an error here, since it then skips later records too.
-    fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         let parked = self.context.check_err();
         self.context.record_err(parked);
         parked.named("cuEventRecord")

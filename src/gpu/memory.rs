@@ -1,21 +1,19 @@
-//! Untyped device memory, and how room is made for it.
+//! Untyped device memory.
 
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, result};
+use cudarc::driver::{CudaSlice};
 
 use super::call::{Call, Ending};
-use super::pool::{self, Unused};
+use super::budget::{self, Block};
+use super::{pool, room};
 use super::range::{Access, ByteRange, Tracker};
 use super::slice::{self, Inspector};
 use super::stream::{self, Stream};
 use super::uses::{Outstanding, Uses};
-use super::watcher::{self, Retired};
-use crate::base::reclaim::{self, Depth, Request};
-use crate::error::Named;
-use crate::{Error, ErrorKind, Kind, Result, driver, registry};
+use crate::{Error, ErrorKind, Result, driver, registry};
 
 /// What the driver's allocations are aligned to.
 const ALIGNMENT: usize = 256;
@@ -40,47 +38,7 @@ fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
     if size == 0 {
         return Ok((0, 0));
     }
-    let gpu = stream.gpu();
-    let request = |depth| Request {
-        kind: Some(Kind::Device),
-        gpu: Some(gpu.ordinal()),
-        bytes: size,
-        depth,
-    };
-    let mut depths = [Depth::Finished, Depth::Caches].into_iter();
-    loop {
-        let refusal = match pool::allocate(stream, size) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
-            outcome => return outcome.map(|address| (address, size)),
-        };
-        let (free, total) = result::mem_get_info().unwrap_or_default();
-        if let Some(depth) = depths.next().filter(|_| size <= total) {
-            reclaim::run(request(depth));
-        } else if size > total
-            || !pool::is_stream_ordered(gpu)
-            || !take_over(stream, &request(Depth::Finished))?
-        {
-            return Err(refusal.context(format_args!(
-                "GPU {} has no room for {size} bytes: {free} of its {total} are free",
-                gpu.ordinal()
-            )));
-        }
-    }
-}
-
-/// Frees one dropped block that queued work still uses, in the order of `stream`, which can then
-/// have its memory. It is the stream that waits for that work, as under cudarc, and not the caller.
-fn take_over(stream: &Stream, request: &Request) -> Result<bool> {
-    let Some((fences, memory)) = watcher::take_unfinished(request) else {
-        return Ok(false);
-    };
-    let block = memory.owner.downcast::<Unused>();
-    // If a call below fails, the block is leaked.
-    let block = mem::ManuallyDrop::new(*block.expect("dropped device memory is a block"));
-    fences.iter().try_for_each(|fence| stream.wait_for(fence))?;
-    // SAFETY: all that uses the block is now earlier on this stream.
-    unsafe { result::free_async(block.1, stream.raw()) }.named("cuMemFreeAsync")?;
-    Ok(true)
+    room::allocate(stream, size).map(|address| (address, size))
 }
 
 /// A cudarc slice of `len` elements, made for the queue of `home` by a `call` on any stream of its
@@ -96,7 +54,8 @@ pub(crate) fn new_slice<T>(
     let slice = unsafe { slice::adopt(home.slice_owner().cudarc(), address, len) };
     // Until work on it is submitted, the owner is not ordered after the allocation.
     let outlast = |_: &Error| drop(call.stream().synchronize());
-    let slice = (slice.inspect_err(outlast)).inspect_err(|_| drop(Unused(home.gpu(), address)))?;
+    let slice = (slice.inspect_err(outlast)).inspect_err(|_| drop(Block::new(home.gpu(), address, size)))?;
+    budget::hand_over(home.gpu(), size);
     let filled = range_of_new(call, &slice, size).and_then(fill);
     filled.inspect_err(outlast).map(|()| slice)
 }
@@ -122,6 +81,15 @@ impl DeviceMemory {
     /// Room for `len` elements that nothing has written. The context must be current.
     pub(crate) fn new<T>(home: &Arc<Stream>, len: usize) -> Result<Self> {
         let (address, size) = allocate::<T>(home, len)?;
+        Self::owning(home, address, size)
+    }
+
+    /// As [`new`](Self::new), for `size` bytes, which is not 0. It displaces nothing that is alive.
+    pub(crate) fn without_evicting(home: &Arc<Stream>, size: usize) -> Result<Self> {
+        Self::owning(home, room::allocate_what_is_free(home, size)?, size)
+    }
+
+    fn owning(home: &Arc<Stream>, address: u64, size: usize) -> Result<Self> {
         let memory = Self {
             address,
             size,
@@ -167,23 +135,32 @@ impl DeviceMemory {
             call.submit(&[old, new], |_| Ok(Ending::Tracked.into()))
         });
         match handed {
-            Ok(_) => _ = self.unregister(),
+            Ok(_) => budget::hand_over(owner.gpu(), self.unregister().map_or(0, Block::disown)),
             Err(error) => return Err(error).inspect_err(|_| _ = slice.leak()),
         }
         Ok(slice)
     }
 
     /// Gives up the block, if there is one.
-    fn unregister(&mut self) -> Option<(u64, usize)> {
+    fn unregister(&mut self) -> Option<Block> {
         let (address, size) = (mem::take(&mut self.address), mem::take(&mut self.size));
         (size > 0).then(|| {
             registry::remove_device(address, size);
-            (address, size)
+            Block::new(self.home.gpu(), address, size)
         })
     }
 
-    /// Frees `address` behind `work` by the order of the home stream, if that adds no wait to it.
-    fn free_in_order(&self, address: u64, work: &mut Outstanding) -> Result<bool> {
+    /// Frees the block so that the next allocation on `stream` can have its memory, though queued work
+    /// may still use it. The stream's context must be current.
+    pub(crate) fn give_way(mut self, stream: &Stream) -> Result<()> {
+        match self.unregister() {
+            Some(block) => room::free_behind(stream, self.uses.take(), block),
+            None => Ok(()),
+        }
+    }
+
+    /// Frees `block` behind `work` by the order of the home stream, if that adds no wait to it.
+    fn free_in_order(&self, block: &mut Block, work: &mut Outstanding) -> Result<bool> {
         let (home, gpu) = (&self.home, self.home.gpu());
         let _bound = gpu.bind()?;
         work.fence_the_rest()?;
@@ -193,7 +170,7 @@ impl DeviceMemory {
         }
         if in_order {
             // SAFETY: what still uses the block is earlier on this stream.
-            unsafe { result::free_async(address, home.raw()) }.named("cuMemFreeAsync")?;
+            unsafe { block.free_on(home) }?;
         }
         Ok(in_order)
     }
@@ -202,17 +179,11 @@ impl DeviceMemory {
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         if driver::usable()
-            && let Some((address, bytes)) = self.unregister()
+            && let Some(mut block) = self.unregister()
         {
-            let (gpu, mut work) = (self.home.gpu(), self.uses.take());
-            if self.free_in_order(address, &mut work) != Ok(true) {
-                let memory = Retired {
-                    owner: Box::new(Unused(gpu, address)),
-                    kind: Kind::Device,
-                    gpu: Some(gpu.ordinal()),
-                    bytes,
-                };
-                watcher::release_after(work, memory);
+            let mut work = self.uses.take();
+            if self.free_in_order(&mut block, &mut work) != Ok(true) {
+                block.free_after(work);
             }
         }
     }

@@ -4,6 +4,7 @@
 //! touches. A range names its tracker: a box's [`Uses`], or the events and stream of a cudarc
 //! `slice`. Work that cudarc queues on a box is a `loan` in its `Uses`.
 
+pub(crate) mod budget;
 mod call;
 mod context;
 mod fence;
@@ -15,6 +16,8 @@ mod observe;
 mod per_gpu;
 mod pool;
 mod range;
+mod receipt;
+mod room;
 mod slice;
 mod stream;
 mod uses;
@@ -28,7 +31,9 @@ pub(crate) use loan::Borrower;
 pub(crate) use memory::{DeviceMemory, new_slice};
 pub(crate) use observe::{Clock, Note};
 pub(crate) use per_gpu::PerGpu;
-pub(crate) use range::Tracker;
+pub(crate) use range::{Coherent, Tracker};
+pub(crate) use receipt::Receipt;
+pub(crate) use room::{EVICTOR, no_room};
 pub use range::{Access, ByteRange};
 pub use slice::Inspector;
 pub(crate) use stream::Stream;

@@ -31,7 +31,7 @@ struct PoolProperties {
 
 /// cuheap's pool on `gpu`, which must be current. The driver's default pool returns its memory
 /// at every wait, which makes the next allocation a hundred times slower.
-fn pool(gpu: &'static Gpu) -> Result<sys::CUmemoryPool> {
+pub(super) fn pool(gpu: &'static Gpu) -> Result<sys::CUmemoryPool> {
     let pool = POOLS.get_or_try_init(gpu, || {
         let mut properties = mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
         let head = PoolProperties {

@@ -1,7 +1,9 @@
 //! A range of bytes, and who tracks the queued work on it.
 
+use std::any::Any;
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, CudaView, SyncOnDrop};
@@ -19,7 +21,7 @@ use crate::Result;
 /// is no licence to touch the bytes.
 #[derive(Clone, Copy)]
 pub struct ByteRange<'a> {
-    /// For host memory, the program's address.
+    /// For host memory, the program's address. For a `Unified` buffer, the offset in it.
     pub(crate) address: u64,
     pub(crate) size: usize,
     /// How many elements the bytes make. Elements of no size still count.
@@ -37,7 +39,12 @@ pub(crate) enum Tracker<'a> {
     /// A box or a mirror, and the stream that allocated it.
     DeviceBox(&'a Uses, &'a Arc<Stream>),
     Cudarc(SliceUses<'a>),
+    /// The bytes have no place yet. Their own layer gives them one before any work is submitted.
+    Unified(&'a dyn Coherent),
 }
+
+/// A `Unified` buffer, as the layers below it see one.
+pub(crate) trait Coherent: Any + Sync + RefUnwindSafe {}
 
 impl<'a> ByteRange<'a> {
     /// `len` elements at `address`, for reading.
@@ -140,11 +147,16 @@ impl<'a> ByteRange<'a> {
         matches!(self.tracker, Tracker::Borrowed)
     }
 
+    #[inline]
+    pub(crate) fn is_unified(&self) -> bool {
+        matches!(self.tracker, Tracker::Unified(_))
+    }
+
     /// The context that holds it, if it is device memory. That is usually `likely`.
     #[inline]
     pub(crate) fn gpu(&self, likely: &'static Gpu) -> Option<&'static Gpu> {
         match &self.tracker {
-            Tracker::Borrowed | Tracker::HostBox(_) => None,
+            Tracker::Borrowed | Tracker::HostBox(_) | Tracker::Unified(_) => None,
             Tracker::DeviceBox(_, home) => Some(home.gpu()),
             Tracker::Cudarc(slice) => slice.owner.map(|_| slice.gpu(likely)),
         }
@@ -155,7 +167,7 @@ impl<'a> ByteRange<'a> {
     pub(crate) fn uses(&self) -> Option<&'a Uses> {
         match self.tracker {
             Tracker::HostBox(uses) | Tracker::DeviceBox(uses, _) => Some(uses),
-            Tracker::Borrowed | Tracker::Cudarc(_) => None,
+            Tracker::Borrowed | Tracker::Cudarc(_) | Tracker::Unified(_) => None,
         }
     }
 

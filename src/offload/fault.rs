@@ -11,7 +11,7 @@ use super::section::{is_managed, is_strict};
 use crate::gpu::ByteRange;
 use crate::{Error, ErrorKind, backing};
 
-const WAYS_IN: &str = "`Queue::region`, `Mapped` or `Queue::enter`";
+const WAYS_IN: &str = "`Queue::region` or `Queue::enter`";
 
 fn is_on_stack(host: &ByteRange) -> bool {
     backing::is_stack(host.address as usize)
@@ -71,7 +71,7 @@ fn stale(site: Site, host: &ByteRange, mapping: &Mapping) -> Error {
     let message = format_args!(
         "{site}: {host} overlaps {mapping}, whose host block has since been freed or moved, so \
          its mirror is now discarded; call `exit` before the data is dropped or grown, or keep it \
-         in a `Mapped`"
+         in a `Unified`"
     );
     Error::new(ErrorKind::StaleMapping, message)
 }
@@ -81,7 +81,7 @@ pub(super) fn moved(site: Site, host: &ByteRange, loss: &Loss) -> Error {
     let message = format_args!(
         "{site}: {host} has moved or shrunk since it was entered, and the mapping of {} from {} \
          held results that never reached the host; call `exit` before the data is resized, or keep \
-         it in a `Mapped`",
+         it in a `Unified`",
         loss.host, loss.site
     );
     Error::new(ErrorKind::StaleMapping, message)
@@ -96,8 +96,8 @@ pub(super) fn untracked(site: Site, host: &ByteRange) -> Error {
     };
     let message = format_args!(
         "{site}: `enter` cannot map {host}: it is {place}, so cuheap would not see it being freed; \
-         map it with `Queue::region` or `Mapped`, or keep it on the heap with `cuheap::Heap` as \
-         the global allocator"
+         map it with `Queue::region`, or keep it in a `Unified`, or on the heap with `cuheap::Heap` \
+         as the global allocator"
     );
     Error::new(ErrorKind::Untracked, message)
 }

@@ -9,11 +9,12 @@ use cudarc::driver::{CudaFunction, LaunchConfig, result};
 use smallvec::SmallVec;
 
 use super::argument::{Argument, Input, Linked, Mode, Output};
-use super::resolve::{Resolved, USUAL, lock_mirrors};
+use super::resolve::{Resolved, USUAL, hold_unified, lock_mirrors};
 use super::{Site, fault};
 use crate::error::Named;
 use crate::gpu::{Access, Call, Ending, Inspector, Note, Stream, Work};
 use crate::profile::{Activity, Cause};
+use crate::unified::{Holds, Target};
 use crate::{Error, Queue, Result};
 
 impl Queue {
@@ -51,6 +52,7 @@ impl Queue {
 /// | Data | The kernel gets |
 /// |---|---|
 /// | device memory | its address |
+/// | a [`Unified`](crate::Unified) buffer or view | its address on the GPU, after an upload of what is newer elsewhere |
 /// | present host data | the address of its mirror; nothing is copied |
 /// | managed memory | its address, after a prefetch |
 /// | other host data | a temporary, copied in before the kernel and out after it |
@@ -179,13 +181,14 @@ impl<'a> Launch<'a> {
 
     /// Queues the kernel. It is finished with borrowed host memory when it returns, so it waits for
     /// the implicit copies of a slice, and for a kernel that uses a managed or pinned slice where
-    /// it is. It does not wait for boxes, device memory or present data.
+    /// it is. It does not wait for boxes, `Unified` buffers, device memory or present data.
     ///
     /// An empty grid over empty data does nothing. With something to write, it is an error.
     ///
     /// # Errors
     /// The driver's, if it refuses the launch; `NotPresent`, `PartlyPresent`, `NeverWritten` or
-    /// `StaleMapping` for an argument; or `OutOfMemory` if the GPU has no room for a temporary.
+    /// `StaleMapping` for an argument; or `OutOfMemory` if the GPU has no room for a temporary, or for
+    /// the `Unified` data that this launch names.
     ///
     /// # Safety
     /// The arguments match the kernel's parameters in number, order and size. The kernel stays
@@ -213,12 +216,19 @@ impl<'a> Launch<'a> {
                 .try_for_each(|argument| argument.place_host_data(queue, &call))?;
             (arguments.iter()).try_for_each(|argument| argument.bring(queue, &call))?;
         }
+        let mut holds = Holds::default();
+        hold_unified(queue, &call, arguments, &mut holds)?;
         let values = self.values.as_mut_slice();
         for (argument, (slot, _)) in arguments.iter().zip(&self.pointers) {
-            values[*slot] = argument.kernel_address();
+            values[*slot] = argument.kernel_address(&holds);
         }
         // SAFETY: the caller vouches for the kernel, and `values` now holds the addresses.
-        unsafe { self.submit(&call, arguments, config) }?;
+        unsafe { self.submit(&call, arguments, &holds, config) }?;
+        holds.finish(&Target::of(queue, &call));
+        // Not the submission's own wait, during which other threads could not use the mirrors.
+        if arguments.iter().any(Resolved::needs_wait) {
+            call.stream().synchronize()?;
+        }
         if has_host_data {
             (arguments.iter()).try_for_each(|argument| argument.take_back(queue, &call))?;
         }
@@ -232,6 +242,7 @@ impl<'a> Launch<'a> {
         &self,
         call: &Call,
         arguments: &[Resolved],
+        holds: &Holds,
         config: LaunchConfig,
     ) -> Result<()> {
         // Mirrors are shared between threads, so their locks make a write exclusive.
@@ -240,7 +251,7 @@ impl<'a> Launch<'a> {
         let mut ranges = SmallVec::<[_; USUAL]>::new();
         for argument in arguments {
             argument.check_mirror(call, &mut locks)?;
-            ranges.push(argument.touched());
+            ranges.push(argument.touched_with(holds));
         }
         let launch = |stream: &Stream| {
             // The driver reads each parameter's size from its address.
@@ -264,12 +275,7 @@ impl<'a> Launch<'a> {
         };
         call.submit(&ranges, launch)?;
         (arguments.iter()).for_each(|argument| argument.note_launch(&mut locks));
-        // Not the submission's own wait, during which other threads could not use the mirrors.
-        drop(locks);
-        match arguments.iter().any(Resolved::needs_wait) {
-            true => call.stream().synchronize(),
-            false => Ok(()),
-        }
+        Ok(())
     }
 }
 

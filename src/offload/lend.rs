@@ -10,8 +10,7 @@ use super::section::HostRange;
 use crate::gpu::ByteRange;
 use crate::{DeviceView, DeviceViewMut, Source};
 
-/// A shared or exclusive borrow of host elements: a slice, array, `Vec`, box or
-/// [`Mapped`](crate::Mapped).
+/// A shared or exclusive borrow of host elements: a slice, array, `Vec` or box.
 pub trait HostData {
     /// The same borrow, as a slice.
     type Slice: Slice;

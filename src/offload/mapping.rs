@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
-use super::range_set::RangeSet;
+use crate::base::RangeSet;
 use super::section::{HostRange, Section};
 use super::{Site, fault};
 use crate::Result;

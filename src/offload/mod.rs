@@ -1,7 +1,7 @@
 //! The data environment: which host data has a mirror on a GPU, and kernels that find it.
 //!
 //! A `table` holds each GPU's `mapping`s by host address. `construct` carries out the two halves of
-//! a list of `clause`s on it, for regions, `enter`, `exit` and `Mapped` alike. A `launch` has each
+//! a list of `clause`s on it, for regions, `enter` and `exit` alike. A `launch` has each
 //! `argument` resolved through it.
 
 mod argument;
@@ -11,9 +11,7 @@ mod fault;
 mod launch;
 mod lend;
 mod losses;
-mod mapped;
 mod mapping;
-mod range_set;
 mod region;
 mod resolve;
 mod scoped;
@@ -23,7 +21,6 @@ mod update;
 
 pub use argument::{Input, Linked, Output};
 pub use launch::Launch;
-pub use mapped::Mapped;
 pub use scoped::InFlight;
 pub use table::MappingInfo;
 

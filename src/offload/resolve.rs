@@ -14,6 +14,7 @@ use crate::Result;
 use crate::backing::{self, Ask, Lease, Memory};
 use crate::copy::{Queue, Shape, Timing, require_own};
 use crate::gpu::{Access, ByteRange, Call, DeviceMemory};
+use crate::unified::{Holds, Target};
 
 /// With no more pointer arguments than this, a launch keeps its lists on the stack.
 pub(super) const USUAL: usize = 8;
@@ -32,6 +33,8 @@ enum Place {
     /// There are no bytes.
     Nowhere,
     Device,
+    /// With its index among the launch's arguments of this sort.
+    Unified(usize),
     Mirror(Arc<Mapping>),
     Managed,
     Pinned {
@@ -65,6 +68,7 @@ impl<'a> Resolved<'a> {
         let (gpu, site, data) = (call.stream().gpu(), call.site(), &argument.data);
         let place = match data.gpu(gpu) {
             _ if data.size == 0 => Place::Nowhere,
+            _ if data.is_unified() => Place::Unified(0),
             Some(holder) => require_own(gpu, holder).map(|()| Place::Device)?,
             None if argument.mode == Mode::Linked => Place::Unmapped(None),
             None => {
@@ -114,9 +118,17 @@ impl<'a> Resolved<'a> {
         Ok(())
     }
 
-    /// What the kernel touches.
+    /// What the kernel touches, given what [`hold_unified`] gave.
     #[inline]
-    pub(super) fn touched(&self) -> ByteRange<'_> {
+    pub(super) fn touched_with<'h>(&'h self, holds: &'h Holds) -> ByteRange<'h> {
+        match self.place {
+            Place::Unified(index) => holds.range(index),
+            _ => self.touched(),
+        }
+    }
+
+    #[inline]
+    fn touched(&self) -> ByteRange<'_> {
         match &self.place {
             Place::Mirror(mapping) => mapping.mirror_of(self.data()),
             Place::Temporary(memory) => memory
@@ -127,11 +139,11 @@ impl<'a> Resolved<'a> {
     }
 
     #[inline]
-    pub(super) fn kernel_address(&self) -> u64 {
+    pub(super) fn kernel_address(&self, holds: &Holds) -> u64 {
         match &self.place {
             Place::Nowhere | Place::Unmapped(_) => 0,
             Place::Pinned { address, .. } => *address,
-            _ => self.touched().address,
+            _ => self.touched_with(holds).address,
         }
     }
 
@@ -196,6 +208,17 @@ impl<'a> Resolved<'a> {
             _ => Ok(()),
         }
     }
+}
+
+/// Makes the `Unified` data among `arguments` resident, and keeps it so in `holds`.
+#[inline]
+pub(super) fn hold_unified<'a>(queue: &Queue, call: &Call, arguments: &mut [Resolved<'a>], holds: &mut Holds<'a>) -> Result<()> {
+    for resolved in arguments {
+        if let Place::Unified(index) = &mut resolved.place {
+            *index = holds.add(&resolved.argument.data, resolved.argument.is_read);
+        }
+    }
+    holds.take(&Target::of(queue, call))
 }
 
 fn copy_implicitly(queue: &Queue, call: &Call, [src, dst]: [ByteRange; 2]) -> Result<()> {

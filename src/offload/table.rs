@@ -24,7 +24,7 @@ static TABLES: PerGpu<Table> = PerGpu::new();
 /// A mapping lives until both of its counts are zero.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Counter {
-    /// Regions and `Mapped`.
+    /// Regions.
     Structured,
     /// `enter` and `exit`.
     Dynamic,
@@ -204,7 +204,7 @@ pub struct MappingInfo {
     pub host: Range<usize>,
     /// The address of the mirror of `host.start`.
     pub device_address: u64,
-    /// How many regions and [`Mapped`](super::Mapped) values hold it.
+    /// How many regions hold it.
     pub structured: usize,
     /// How many calls of [`Queue::enter`] hold it.
     pub dynamic: usize,

@@ -3,15 +3,19 @@
 use super::section::{Section, is_shared};
 use super::table::{Found, Table};
 use super::{fault, losses};
-use crate::copy::{Direction, Timing};
+use crate::copy::{Direction, Shape, Timing};
 use crate::gpu::{ByteRange, Fence};
 use crate::profile::Cause;
-use crate::{Queue, Rect, Result, Source};
+use crate::queue::rows_between;
+use crate::{Queue, Rect, Result, Source, unified};
 
 impl Queue {
-    /// Whether one mapping holds all of `data`, or it is managed memory. For an empty slice, it
-    /// tests the address.
+    /// Whether one mapping holds all of `data`, or it is managed memory or `Unified`. For an empty
+    /// slice, it tests the address.
     pub fn is_present<S: ?Sized + Source + AsRef<[S::Elem]>>(&self, data: &S) -> bool {
+        if data.unified_range().is_some() {
+            return true;
+        }
         let mut host = ByteRange::borrowed(data.as_ref());
         host.size = host.size.max(1);
         let is_mapped = (Table::of(self).lock()).is_ok_and(|entries| entries.holds(&host));
@@ -21,10 +25,16 @@ impl Queue {
     /// Copies `data`, which may be any part of a mapping, to its mirror. It returns when
     /// [`copy`](Self::copy) would.
     ///
+    /// For a [`Unified`](crate::Unified) buffer or view, this and the other updates are hints: they
+    /// start the move of what that side lacks, and do not wait.
+    ///
     /// # Errors
     /// `NotPresent`, `PartlyPresent` or `StaleMapping`, if no one mapping holds `data`.
     #[track_caller]
     pub fn update_device<S: ?Sized + Source + AsRef<[S::Elem]>>(&self, data: &S) -> Result<()> {
+        if let Some(hinted) = self.hint(data, None, Direction::Up) {
+            return hinted;
+        }
         let section = Section::whole(ByteRange::borrowed(data.as_ref()));
         // SAFETY: `data` is borrowed, and a blocking copy outlasts no borrow.
         unsafe { self.update(section, Direction::Up, Timing::Blocking) }.map(drop)
@@ -37,6 +47,9 @@ impl Queue {
     /// `NeverWritten` if that is all of them, and those of [`update_device`](Self::update_device).
     #[track_caller]
     pub fn update_host<D: ?Sized + Source + AsMut<[D::Elem]>>(&self, data: &mut D) -> Result<()> {
+        if let Some(hinted) = self.hint(data, None, Direction::Down) {
+            return hinted;
+        }
         let section = Section::whole(ByteRange::borrowed(&raw mut *data.as_mut()));
         // SAFETY: `data` is borrowed exclusively, and a blocking copy outlasts no borrow.
         unsafe { self.update(section, Direction::Down, Timing::Blocking) }.map(drop)
@@ -51,6 +64,9 @@ impl Queue {
     where
         S: ?Sized + Source + AsRef<[S::Elem]>,
     {
+        if let Some(hinted) = self.hint(matrix, Some(&block), Direction::Up) {
+            return hinted;
+        }
         let section = Section::within(ByteRange::borrowed(matrix.as_ref()), &block)?;
         // SAFETY: `matrix` is borrowed, and a blocking copy outlasts no borrow.
         unsafe { self.update(section, Direction::Up, Timing::Blocking) }.map(drop)
@@ -65,9 +81,26 @@ impl Queue {
     where
         D: ?Sized + Source + AsMut<[D::Elem]>,
     {
+        if let Some(hinted) = self.hint(matrix, Some(&block), Direction::Down) {
+            return hinted;
+        }
         let section = Section::within(ByteRange::borrowed(&raw mut *matrix.as_mut()), &block)?;
         // SAFETY: `matrix` is borrowed exclusively, and a blocking copy outlasts no borrow.
         unsafe { self.update(section, Direction::Down, Timing::Blocking) }.map(drop)
+    }
+
+    /// Starts the move of `data`, or of a block of it. None if it is not `Unified`.
+    #[inline]
+    #[track_caller]
+    fn hint<S: ?Sized + Source>(&self, data: &S, block: Option<&Rect>, direction: Direction) -> Option<Result<()>> {
+        let (range, call) = (data.unified_range()?, self.call());
+        Some(call.and_then(|call| {
+            let shape = match block {
+                Some(block) => Shape::of_rows(rows_between((block, &range), (block, &range), ["slice"; 2])?),
+                None => Shape::whole(&range, &range),
+            };
+            unified::start_move(self, &call, range, &shape, direction)
+        }))
     }
 
     /// # Safety

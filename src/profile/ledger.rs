@@ -53,8 +53,12 @@ impl Tally {
     fn add(&mut self, sample: &Sample) {
         self.entry.count += 1;
         self.entry.bytes += sample.bytes as u64;
-        // An update is the way to move data that has changed.
-        if let Some(address) = sample.source.filter(|_| sample.cause != Cause::Update) {
+        // The other causes move only what has changed, or has been evicted.
+        let may_be_needless = matches!(
+            sample.cause,
+            Cause::Explicit | Cause::Implicit | Cause::Mapping
+        );
+        if let Some(address) = sample.source.filter(|_| may_be_needless) {
             if self.sources.len() == MOST_SOURCES {
                 self.sources.clear();
             }

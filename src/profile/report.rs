@@ -33,8 +33,14 @@ pub enum Cause {
     Implicit,
     /// Data entered or left the present table.
     Mapping,
-    /// The program updated present data.
+    /// The program updated present data, or asked for a [`Unified`](crate::Unified) buffer to move.
     Update,
+    /// A `Unified` buffer was used on a side that lacked its newest bytes.
+    Demand,
+    /// A part of a `Unified` buffer left the GPU. The line is the one that made the buffer.
+    Eviction,
+    /// A part of a `Unified` buffer was expected to be needed next. The line is the one that made it.
+    FetchAhead,
 }
 
 /// The work of one sort that one line of the program asked for.
@@ -87,6 +93,9 @@ impl Entry {
             Cause::Implicit => format!("implicit {activity}"),
             Cause::Mapping => format!("{activity} (mapping)"),
             Cause::Update => format!("{activity} (update)"),
+            Cause::Demand => format!("{activity} (on demand)"),
+            Cause::Eviction => format!("{activity} (eviction)"),
+            Cause::FetchAhead => format!("{activity} (ahead)"),
         }
     }
 
@@ -206,8 +215,8 @@ impl fmt::Display for Report {
                 write!(
                     f,
                     "\nhint: {} uploaded the same {} at {address:#x} {times} times; unless the host \
-                     changes them in between, map them once, outside the loop, with \
-                     `Queue::region`, `Mapped` or `Queue::enter`",
+                     changes them in between, keep them in a `Unified`, or map them once, outside \
+                     the loop, with `Queue::region` or `Queue::enter`",
                     entry.site,
                     Bytes(size)
                 )?;

@@ -7,7 +7,7 @@ use cudarc::driver::CudaSlice;
 
 use super::{require_same_length, whole_ends};
 use crate::buffer::Pinned;
-use crate::copy::{Destination, Queue, Source, ask_for_huge_pages};
+use crate::copy::{Destination, Queue, Source, ask_for_huge_pages, unified_among};
 use crate::gpu::{Access, ByteRange, Call, Ending, new_slice};
 use crate::{Error, ErrorKind, Path, Result};
 
@@ -148,7 +148,10 @@ impl Queue {
         let (_call, inspector) = (self.call()?, self.inspector()?);
         let (src, dst) = (src.byte_range(inspector), dst.byte_range(inspector));
         require_same_length(src.len, dst.len)?;
-        self.path_between(src, dst)
+        match unified_among(&[src, dst]) {
+            Some(unified) => unified.path(self, [src, dst]),
+            None => self.path_between(src, dst),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The bare copy that a CUDA graph can capture.
 
 use super::whole_ends;
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 use crate::copy::{Destination, Queue, Source};
 
 impl Queue {
@@ -21,6 +21,11 @@ impl Queue {
         D: ?Sized + Destination<Elem = S::Elem>,
     {
         let [src, dst] = whole_ends(self.inspector()?, src, dst)?;
+        if src.is_unified() || dst.is_unified() {
+            let message = "a bare copy needs memory that stays in place, which a `Unified` buffer's \
+                           does not; use a `Pinned` or `Device` box";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let _bound = self.home().gpu().bind()?;
         // SAFETY: the caller keeps both ends alive and free of conflicts whenever the copy runs.
         unsafe { self.enqueue_bare(src, dst) }

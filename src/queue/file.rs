@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs::File;
 
 use crate::Result;
-use crate::copy::{Destination, Queue};
+use crate::copy::{Destination, Queue, unified_among};
 use crate::gpu::{ByteRange, Inspector};
 
 impl Queue {
@@ -40,7 +40,7 @@ pub struct FileLoad<'a> {
 type Target<'a> = Box<dyn FnOnce(&'static Inspector) -> ByteRange<'a> + 'a>;
 
 impl<'a> FileLoad<'a> {
-    /// Adds the bytes at `offset` that fill `dst`, which must be device memory.
+    /// Adds the bytes at `offset` that fill `dst`, which must be device memory or `Unified`.
     pub fn range<D: ?Sized + Destination>(&mut self, offset: u64, dst: &'a mut D) -> &mut Self {
         self.ranges.push((
             offset,
@@ -70,7 +70,13 @@ impl<'a> FileLoad<'a> {
         let (call, inspector) = (self.queue.call()?, self.queue.inspector()?);
         let ranges = (self.ranges.into_iter()).map(|(offset, range)| (offset, range(inspector)));
         let (offsets, ranges): (Vec<_>, Vec<_>) = ranges.unzip();
-        (self.queue).load_ranges(&call, self.file, (&offsets, &ranges), &mut progress)
+        let mut load = |ranges: &[ByteRange]| {
+            (self.queue).load_ranges(&call, self.file, (&offsets, ranges), &mut progress)
+        };
+        match unified_among(&ranges) {
+            Some(unified) => unified.overwrite(self.queue, &call, &ranges, &mut load),
+            None => load(&ranges),
+        }
     }
 }
 

@@ -1,11 +1,11 @@
-//! Moving managed pages ahead of need.
+//! Moving managed pages and `Unified` buffers ahead of need.
 
-use crate::copy::{Queue, Source};
+use crate::copy::{Queue, Source, unified_among};
 use crate::{Kind, Result, kind_of};
 
 impl Queue {
-    /// Queues a move of managed memory to this queue's GPU. Other memory is left alone, so a
-    /// program can call it under any policy.
+    /// Queues a move of managed memory or a `Unified` buffer to this queue's GPU. Other memory is
+    /// left alone, so a program can call it under any policy.
     ///
     /// # Errors
     /// The driver's, if it refuses the move.
@@ -14,7 +14,7 @@ impl Queue {
         self.prefetch_to(data, Some(self.ordinal()))
     }
 
-    /// Queues a move of managed memory to the host. Other memory is left alone.
+    /// Queues a move of managed memory or a `Unified` buffer to the host. Other memory is left alone.
     ///
     /// # Errors
     /// The driver's, if it refuses the move.
@@ -26,6 +26,9 @@ impl Queue {
     #[track_caller]
     fn prefetch_to<S: ?Sized + Source>(&self, data: &S, gpu: Option<usize>) -> Result<()> {
         let (call, range) = (self.call()?, data.byte_range(self.inspector()?));
+        if let Some(unified) = unified_among(&[range]) {
+            return unified.prefetch(self, &call, range, gpu.is_some());
+        }
         if range.size == 0 || kind_of(range.address as *const u8) != Kind::Managed {
             return Ok(());
         }

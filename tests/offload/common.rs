@@ -6,6 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use cuheap::bytemuck::Pod;
+use cuheap::clause::{copy_in, copy_out};
 use cuheap::cudarc::driver::LaunchConfig;
 use cuheap::{Error, ErrorKind, Heap, Input, Output, Queue, Result};
 use cuheap_support::{isolated, kernels, managed_allowed, skip};
@@ -102,6 +104,18 @@ pub fn queue() -> Queue {
     let queue = Queue::open(0).unwrap();
     kernels::load(queue.context(), "spin");
     queue
+}
+
+/// `data`, entered with an upload.
+#[track_caller]
+pub fn entered<T: Pod>(queue: &Queue, data: Vec<T>) -> Result<Vec<T>> {
+    queue.enter(copy_in(&data)).map(|()| data)
+}
+
+/// `data`, after an exit with a download.
+#[track_caller]
+pub fn exited<T: Pod>(queue: &Queue, mut data: Vec<T>) -> Result<Vec<T>> {
+    queue.exit(copy_out(&mut data)).map(|()| data)
 }
 
 pub const GRID: LaunchConfig = LaunchConfig {

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use cuheap::clause::{copy, copy_in};
 use cuheap::cudarc::driver::{CudaContext, LaunchConfig, sys};
-use cuheap::{Device, ErrorKind, Mapped, Pinned, Queue, Result, profile};
+use cuheap::{Device, ErrorKind, Pinned, Queue, Result, profile};
 use cuheap_support::{isolated, kernels, sim};
 
 use crate::common::*;
@@ -35,10 +35,10 @@ fn add_to_every_sort_of_argument(queue: &Queue) -> Result<()> {
     sum_into(queue, &slice.slice(1..), 3, &mut total)?;
     assert_eq!(total.get(queue)?, 8);
 
-    let mut mapped = Mapped::new(queue, vec![1u32; 4])?;
+    let mut mapped = entered(queue, vec![1u32; 4])?;
     add(queue, &mut mapped, 4, 1)?;
     add(queue, &mut mapped[3..], 1, 1)?;
-    assert_eq!(mapped.copy_out()?, [2, 2, 2, 3]);
+    assert_eq!(exited(queue, mapped)?, [2, 2, 2, 3]);
     Ok(())
 }
 
@@ -179,7 +179,7 @@ fn a_launch_does_not_wait_for_boxes_device_memory_or_present_data() {
             Device::<[u32]>::zeroed(queue, 1000)?,
             queue.zeros::<u32>(1000)?,
         );
-        let mut mapped = Mapped::new(queue, vec![0u32; 1000])?;
+        let mut mapped = entered(queue, vec![0u32; 1000])?;
         stall(queue, FOR_EVER);
         add(queue, &mut pinned, 1000, 1)?;
         add(queue, &mut device, 1000, 1)?;
@@ -196,7 +196,7 @@ fn a_launch_does_not_wait_for_boxes_device_memory_or_present_data() {
 fn present_data_costs_one_event_and_no_other_work() {
     under(&[SIMULATED], |queue| {
         let kernel = kernels::load(queue.context(), "multiply_add_f32");
-        let [mut a, b, c] = [(); 3].map(|()| Mapped::new(queue, vec![1.0f32; 8]).unwrap());
+        let [mut a, b, c] = [(); 3].map(|()| entered(queue, vec![1.0f32; 8]).unwrap());
         let mut launch = || {
             // SAFETY: these are the kernel's parameters.
             unsafe {
@@ -238,7 +238,7 @@ fn present_data_costs_one_event_and_no_other_work() {
 fn a_capturing_stream_is_refused_and_unharmed() {
     under(&[PLAIN], |queue| {
         let (mut slice, mut host) = (queue.zeros::<u32>(4)?, vec![0u32; 4]);
-        let mut mapped = Mapped::new(queue, vec![0u32; 4])?;
+        let mut mapped = entered(queue, vec![0u32; 4])?;
         let stream = queue.stream();
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
         assert_fails(add(queue, &mut slice, 4, 1), ErrorKind::Capturing, &[]);
@@ -335,7 +335,7 @@ fn a_misaligned_mirror_is_refused() -> Result<()> {
 fn each_gpu_has_its_own_table() {
     isolated(&[("CUHEAP_SIM_GPUS", "2")], || {
         let (first, second) = (queue(), Queue::open(1).unwrap());
-        let mut data = Mapped::new(&first, vec![1u32; 4]).unwrap();
+        let mut data = entered(&first, vec![1u32; 4]).unwrap();
         add(&first, &mut data, 4, 1).unwrap();
         assert!(!second.is_present(&data));
         assert_eq!((sum(&first, &data), sum(&second, &data)), (Ok(8), Ok(4)));

@@ -3,7 +3,7 @@
 use std::mem;
 
 use cuheap::clause::{copy_in, copy_out, create, delete, present};
-use cuheap::{ErrorKind, Mapped, Pinned, Queue, Result};
+use cuheap::{ErrorKind, Pinned, Queue, Result};
 use cuheap_support::sim;
 
 use crate::common::*;
@@ -195,7 +195,7 @@ fn memory_whose_end_is_unseen_cannot_be_entered() -> Result<()> {
         "lifetimes.rs:",
         "on the stack",
         "`Queue::region`",
-        "`Mapped`",
+        "`Unified`",
     ];
     assert_fails(queue.enter(copy_in(&array)), ErrorKind::Untracked, &words);
     let inside_region = queue.region(copy_in(&array), |array| queue.enter(copy_in(array)));
@@ -208,7 +208,7 @@ fn memory_whose_end_is_unseen_cannot_be_entered() -> Result<()> {
         ErrorKind::Untracked,
         &["not in a block"],
     );
-    assert!(queue.is_present(&Mapped::new(&queue, pages())?));
+    assert!(queue.region(copy_in(&pages()), |pages| Ok(queue.is_present(pages)))?);
     Ok(())
 }
 
@@ -216,31 +216,17 @@ fn memory_whose_end_is_unseen_cannot_be_entered() -> Result<()> {
 fn a_mirror_follows_its_buffer_through_moves_and_swaps() -> Result<()> {
     let queue = queue();
     let (mut a, mut b) = (
-        Mapped::new(&queue, vec![1u32; 4])?,
-        Mapped::create(&queue, vec![0u32; 2])?,
+        entered(&queue, vec![1u32; 4])?,
+        entered(&queue, vec![0u32; 2])?,
     );
     add(&queue, &mut a, 4, 1)?;
     fill(&queue, &mut b, 2, 7)?;
     mem::swap(&mut a, &mut b);
-    assert_eq!(a.copy_out()?, [7, 7]);
+    assert_eq!(exited(&queue, a)?, [7, 7]);
     assert_eq!(sum(&queue, &b)?, 8);
-    let b = b.into_inner();
+    queue.exit(delete(&b))?;
     assert_eq!((b[0], queue.is_present(&b)), (1, false));
-
-    let unwritten = Mapped::create(&queue, b)?.copy_out().unwrap_err();
-    assert_eq!(unwritten.error.kind(), ErrorKind::NeverWritten);
-    assert!(queue.is_present(&unwritten.buffer));
     Ok(())
-}
-
-#[test]
-fn forgetting_a_wrapper_keeps_its_address_out_of_use() {
-    under(&[PLAIN], |queue| {
-        mem::forget(Mapped::new(queue, vec![1u32; 100])?);
-        let others: Vec<_> = (0..1000).map(|_| vec![2u32; 100]).collect();
-        assert!(others.iter().all(|other| !queue.is_present(other)));
-        Ok(())
-    });
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::thread;
 
 use cuheap::cudarc::driver::CudaContext;
-use cuheap::{Device, Mapped, Pinned, Queue, Result};
+use cuheap::{Device, Pinned, Queue, Result};
 use cuheap_support::kernels;
 
 use crate::common::*;
@@ -11,7 +11,7 @@ use crate::common::*;
 #[test]
 fn conflicting_work_waits() -> Result<()> {
     let (slow, fast) = (queue(), queue());
-    let mut data = Mapped::new(&slow, vec![1u32; 100])?;
+    let mut data = entered(&slow, vec![1u32; 100])?;
 
     stall(&slow, A_WHILE);
     add(&slow, &mut data[..60], 60, 1)?;
@@ -33,7 +33,7 @@ fn conflicting_work_waits() -> Result<()> {
 #[test]
 fn a_run_of_kernels_on_one_queue_is_waited_for_as_a_whole() -> Result<()> {
     let (slow, fast) = (queue(), queue());
-    let mut data = Mapped::new(&slow, vec![1u32; 100])?;
+    let mut data = entered(&slow, vec![1u32; 100])?;
     let mut total = Device::new(&slow, 0u64)?;
     for _ in 0..2 {
         add(&slow, &mut data, 100, 1)?;
@@ -57,7 +57,7 @@ fn a_run_of_kernels_on_one_queue_is_waited_for_as_a_whole() -> Result<()> {
 fn other_work_does_not() {
     under(&[PLAIN], |slow| {
         let fast = slow.sibling()?;
-        let mut data = Mapped::new(slow, vec![1u32; 100])?;
+        let mut data = entered(slow, vec![1u32; 100])?;
         let mut total = Device::new(slow, 0u64)?;
         assert_eq!(sum(&fast, &data)?, 100);
         stall(slow, FOR_EVER);
@@ -114,12 +114,12 @@ fn threads_may_name_the_same_mappings_in_either_order() -> Result<()> {
     let queue = queue();
     let kernel = kernels::load(queue.context(), "multiply_add_f32");
     let (two, three) = (
-        Mapped::new(&queue, vec![2.0f32])?,
-        Mapped::new(&queue, vec![3.0f32])?,
+        entered(&queue, vec![2.0f32])?,
+        entered(&queue, vec![3.0f32])?,
     );
     let accumulate = |b: &[f32], c: &[f32]| {
         let queue = queue.sibling()?;
-        let mut total = Mapped::new(&queue, vec![0.0f32])?;
+        let mut total = entered(&queue, vec![0.0f32])?;
         for round in 0..2000 {
             if round % 50 == 0 {
                 queue.update_device(b)?;
@@ -135,7 +135,7 @@ fn threads_may_name_the_same_mappings_in_either_order() -> Result<()> {
                     .run(GRID)
             }?;
         }
-        Ok::<_, cuheap::Error>(total.copy_out()?)
+        Ok::<_, cuheap::Error>(exited(&queue, total)?)
     };
     thread::scope(|scope| {
         scope.spawn(|| assert_eq!(accumulate(&two, &three), Ok(vec![12_000.0])));
@@ -147,8 +147,8 @@ fn threads_may_name_the_same_mappings_in_either_order() -> Result<()> {
 #[test]
 fn threads_share_a_mapping() -> Result<()> {
     let queue = queue();
-    let constant = Mapped::new(&queue, vec![1u32; 1000])?;
-    let mut parts = Mapped::new(&queue, vec![0u32; 4000])?;
+    let constant = entered(&queue, vec![1u32; 1000])?;
+    let mut parts = entered(&queue, vec![0u32; 4000])?;
     thread::scope(|scope| {
         for part in parts.chunks_mut(1000) {
             scope.spawn(|| {
@@ -161,6 +161,6 @@ fn threads_share_a_mapping() -> Result<()> {
             });
         }
     });
-    assert_eq!(parts.copy_out()?, [100; 4000]);
+    assert_eq!(exited(&queue, parts)?, [100; 4000]);
     Ok(())
 }

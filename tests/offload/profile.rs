@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{env, fs, process};
 
 use cuheap::profile::{self, Activity, Cause};
-use cuheap::{Device, Mapped, Route};
+use cuheap::{Device, Route};
 use cuheap_support::{isolated_outcome, kernels, sim};
 use serde_json::Value;
 
@@ -16,7 +16,7 @@ fn work_is_counted_under_the_users_line() {
         profile::start();
         let first = line!() + 1;
         let on_gpu = queue.upload(&vec![1u32; 1 << 20])?;
-        let mut mapped = Mapped::new(queue, queue.download(&on_gpu)?)?;
+        let mut mapped = entered(queue, queue.download(&on_gpu)?)?;
         queue.scope(|scope| scope.update_host(&mut mapped[..10]).map(drop))?;
         add(queue, &mut [0u32; 4], 4, 1)?;
 
@@ -100,7 +100,7 @@ fn a_download_that_ends_on_another_thread_is_timed() {
 #[test]
 fn only_repeated_uploads_get_a_hint() {
     under(&[PLAIN], |queue| {
-        let (data, mapped) = (vec![1u32; 100], Mapped::new(queue, vec![1u32; 100])?);
+        let (data, mapped) = (vec![1u32; 100], entered(queue, vec![1u32; 100])?);
         profile::start();
         for chunk in data.chunks(10) {
             queue.upload(chunk)?;
@@ -131,7 +131,7 @@ fn nothing_is_collected_or_timed_when_it_is_off() {
 /// Leaves a kernel running at exit.
 fn program() {
     let queue = queue();
-    let mut data = Mapped::new(&queue, vec![0u32; 1024]).unwrap();
+    let mut data = entered(&queue, vec![0u32; 1024]).unwrap();
     let other = queue.sibling().unwrap();
     stall(&other, A_WHILE);
     add(&other, &mut data, 1024, 1).unwrap();

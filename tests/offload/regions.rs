@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use cuheap::clause::{copy, copy_in, copy_out, create, delete, no_create, present};
-use cuheap::{Error, ErrorKind, Mapped, Result};
+use cuheap::{Error, ErrorKind, Result};
 
 use crate::common::*;
 
@@ -159,7 +159,7 @@ fn a_view_that_is_written_in_part_delivers_no_garbage() -> Result<()> {
 #[test]
 fn a_forked_child_has_no_mirrors() {
     under(&[PLAIN], |queue| {
-        let data = Mapped::new(queue, vec![1u32; 4])?;
+        let data = entered(queue, vec![1u32; 4])?;
         in_forked_child(|| {
             assert!(!queue.is_present(&data) && queue.mappings().is_empty());
             assert_fails(queue.enter(copy_in(&data)), ErrorKind::NoDriver, &["fork"]);
@@ -243,7 +243,7 @@ fn a_body_that_panics_or_fails_leaves_the_table_as_it_was() {
     under(SEPARATE, |queue| {
         const N: usize = 100_000;
         let other = queue.sibling()?;
-        let mut held = Mapped::new(queue, vec![0u32; N])?;
+        let mut held = entered(queue, vec![0u32; N])?;
         let before = queue.mappings();
         for panics in [true, false] {
             let mut data = vec![1u32; N];
@@ -261,11 +261,11 @@ fn a_body_that_panics_or_fails_leaves_the_table_as_it_was() {
             );
             assert_eq!(queue.mappings(), before);
 
-            let canary = Mapped::new(queue, vec![3u32; N])?;
+            let canary = entered(queue, vec![3u32; N])?;
             other.synchronize()?;
             assert_eq!((sum(queue, &canary)?, data[N - 1]), (3 * N as u64, 1));
         }
-        assert_eq!(held.copy_out()?[0], 2);
+        assert_eq!(exited(queue, held)?[0], 2);
         Ok(())
     });
 }

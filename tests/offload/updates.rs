@@ -3,14 +3,14 @@
 use std::mem;
 
 use cuheap::clause::{copy, copy_in, copy_out, create};
-use cuheap::{ErrorKind, Mapped, Rect, Result};
+use cuheap::{ErrorKind, Rect, Result};
 
 use crate::common::*;
 
 #[test]
 fn an_update_moves_just_the_part_that_it_names() -> Result<()> {
     let queue = queue();
-    let mut data = Mapped::new(&queue, vec![1u32; 6])?;
+    let mut data = entered(&queue, vec![1u32; 6])?;
     data.fill(2);
     queue.update_device(&data[1..3])?;
     add(&queue, &mut data, 6, 10)?;
@@ -44,7 +44,7 @@ fn faces_move_both_ways() {
             rect.rows.contains(&(i / PITCH)) && rect.columns.contains(&(i % PITCH))
         };
         for is_queued in [false, true] {
-            let mut matrix = Mapped::new(queue, vec![1u32; PITCH * PITCH])?;
+            let mut matrix = entered(queue, vec![1u32; PITCH * PITCH])?;
             matrix.fill(2);
             if is_queued {
                 queue.scope(|scope| {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use cuheap::clause::{copy_in, delete, present};
 use cuheap::cudarc::driver::{CudaFunction, CudaSlice, DevicePtr, LaunchConfig, PushKernelArg};
-use cuheap::{Device, Mapped, Queue, Route};
+use cuheap::{Device, Queue, Route};
 use cuheap_support::{kernels, on_simulator};
 use serde::{Deserialize, Serialize};
 
@@ -93,8 +93,8 @@ fn among_mappings(
     count: usize,
     target: Option<Target>,
 ) -> Result<[Row; 2]> {
-    let ones = |_| Mapped::new(queue, vec![1.0f32; LEN]).map_err(|failed| failed.error);
-    let mut mapped = (0..count).map(ones).collect::<Result<Vec<_>, _>>()?;
+    let mut mapped = vec![vec![1.0f32; LEN]; count];
+    (mapped.iter()).try_for_each(|ones| queue.enter(copy_in(ones)))?;
     let [a, b, c] = mapped.get_disjoint_mut([count / 4, count / 2, count * 3 / 4])?;
     // Bare slices, as a function that knows nothing of the mappings would have them.
     let (a, b, c) = (&mut a[..], &b[..], &c[..]);
@@ -105,7 +105,9 @@ fn among_mappings(
         unsafe { launch.read_write(a).present().run(grid) }
     })?;
     queue.update_host(a)?;
-    race.rows(name, a, target)
+    let rows = race.rows(name, a, target);
+    (mapped.iter()).try_for_each(|ones| queue.exit(delete(ones)))?;
+    rows
 }
 
 /// Seconds for each launch of `a += b * c`, on arrays of ones: cuheap's, then cudarc's.

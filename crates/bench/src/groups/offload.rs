@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use cuheap::bytemuck::cast_slice_mut;
-use cuheap::clause::present;
+use cuheap::clause::{copy_in, present};
 use cuheap::cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
-use cuheap::{Device, Mapped};
+use cuheap::Device;
 use cuheap_support::kernels;
 use rayon::prelude::*;
 use tempfile::NamedTempFile;
@@ -202,10 +202,15 @@ fn pipeline(gpu: &Gpu, name: &str, chunk: usize) -> Result<[Row; 1]> {
 
 /// `update_device` and `update_host` of one part after another of a large mapping.
 fn updates(gpu: &Gpu, name: &str, size: usize) -> Result<[Row; 2]> {
-    let (queue, stream, total) = (&gpu.queue, &gpu.stream, scaled(256 * MIB));
-    let mut mapped = Mapped::new(queue, vec![0u8; total]).map_err(|failed| failed.error)?;
+    let mut data = vec![0u8; scaled(256 * MIB)];
+    let race = |mapped: &mut [u8]| Ok(updates_of(gpu, name, size, mapped));
+    gpu.queue.region(copy_in(&mut data), race)?
+}
+
+fn updates_of(gpu: &Gpu, name: &str, size: usize, mapped: &mut [u8]) -> Result<[Row; 2]> {
+    let (queue, stream, total) = (&gpu.queue, &gpu.stream, mapped.len());
     let (mut plain, mut on_gpu) = (system_bytes(total), stream.alloc_zeros(total)?);
-    randomize(&mut mapped);
+    randomize(mapped);
     arrived(queue, queue.update_device(&mapped[..]))?;
     randomize(&mut plain);
     let mut starts = (0..total).step_by(size).cycle();
