@@ -16,13 +16,26 @@ pub(crate) trait UnifiedEnds: Sync {
     ///
     /// # Safety
     /// As for `copy_shape`.
-    unsafe fn copy(&self, queue: &Queue, call: &Call, ends: [ByteRange; 2], shape: Shape, timing: Timing) -> Result<Option<Fence>>;
+    unsafe fn copy(
+        &self,
+        queue: &Queue,
+        call: &Call,
+        ends: [ByteRange; 2],
+        shape: Shape,
+        timing: Timing,
+    ) -> Result<Option<Fence>>;
 
     /// The path of such a copy's own bytes, as things stand.
     fn path(&self, queue: &Queue, ends: [ByteRange; 2]) -> Result<Path>;
 
     /// Calls `fill`, which overwrites `ranges`, with such ranges placed on the queue's GPU.
-    fn overwrite(&self, queue: &Queue, call: &Call, ranges: &[ByteRange], fill: &mut dyn FnMut(&[ByteRange]) -> Result<()>) -> Result<()>;
+    fn overwrite(
+        &self,
+        queue: &Queue,
+        call: &Call,
+        ranges: &[ByteRange],
+        fill: &mut dyn FnMut(&[ByteRange]) -> Result<()>,
+    ) -> Result<()>;
 
     /// Starts a move of such a range to the queue's GPU, or else to the host.
     fn prefetch(&self, queue: &Queue, call: &Call, range: ByteRange, to_gpu: bool) -> Result<()>;

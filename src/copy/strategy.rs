@@ -6,7 +6,7 @@ use crate::backing::Memory;
 
 /// The driver takes a pageable source of up to this size at once, however busy the stream is, and
 /// as quickly as a pinned one.
-const DRIVER_TAKES_AT_ONCE: usize = 32 << 10;
+pub(super) const DRIVER_TAKES_AT_ONCE: usize = 32 << 10;
 /// Below this size, one thread copies as quickly as it could share the work out.
 pub(super) const WORTH_SHARING: usize = 256 << 10;
 /// An asynchronous copy of up to this size has pinned memory of its own rather than a lane.
@@ -67,6 +67,8 @@ pub(super) struct Facts {
     pub(super) size: usize,
     /// Whether it is one run, of memory that the driver takes for what `ends` says.
     pub(super) is_plain_run: bool,
+    /// Whether the GPU reaches a pageable end through the host's page tables.
+    pub(super) reaches_pageable: bool,
     pub(super) timing: Timing,
     /// Whether the host end has no tracker. Nothing else then uses it until the copy is over.
     pub(super) is_borrowed: bool,
@@ -89,6 +91,11 @@ impl Facts {
             Ends::Link(direction, memory) => (direction, memory),
         };
         let may_return_early = size <= LARGEST_EARLY_RETURN;
+        // Staging would only add a copy. The driver's copy need not block, so it is a DMA like any.
+        let memory = match memory {
+            Memory::Pageable if self.reaches_pageable => Memory::PinnedElsewhere,
+            _ => memory,
+        };
         match (timing, direction, memory) {
             (Blocking, Up, Memory::Pageable) if suits_driver => Driver,
             (Blocking, _, Memory::Pageable) if size < WORTH_SHARING => Slot,
@@ -116,7 +123,7 @@ impl Facts {
             (Ends::Hosts, _) => Path::HostToHost,
             (Ends::Devices { .. }, Strategy::Peer) => Path::BetweenGpus,
             (Ends::Devices { .. }, _) => Path::SameGpu,
-            (_, Strategy::Driver) => Path::Small,
+            (_, Strategy::Driver) | (Ends::Link(_, Memory::Pageable), Strategy::Dma) => Path::Small,
             (Ends::Link(_, Memory::Pageable), _) => Path::Pageable,
             (_, Strategy::Slot) => Path::BusyStream,
             (Ends::Link(_, Memory::Managed), _) => Path::Managed,

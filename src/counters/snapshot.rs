@@ -101,7 +101,11 @@ impl Stats {
             written_back: UNIFIED.written_back.read(),
             evicted: UNIFIED.evicted.read(),
         };
-        Self { kinds, transfers, unified }
+        Self {
+            kinds,
+            transfers,
+            unified,
+        }
     }
 
     /// What [`Unified`](crate::Unified) buffers hold, and what they have moved.

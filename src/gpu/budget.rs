@@ -78,8 +78,8 @@ pub(super) fn held(gpu: &'static Gpu) -> usize {
 
 fn ask(gpu: &'static Gpu, attribute: CUmemPool_attribute) -> Result<usize> {
     let mut bytes = 0u64;
-    // SAFETY: both attributes are 64-bit integers, and pools are never destroyed.
-    unsafe { sys::cuMemPoolGetAttribute(pool::pool(gpu)?, attribute, (&raw mut bytes).cast()) }
+    // SAFETY: both attributes are 64-bit integers, and the driver checks the handle.
+    unsafe { sys::cuMemPoolGetAttribute(pool::in_use(gpu)?, attribute, (&raw mut bytes).cast()) }
         .named("cuMemPoolGetAttribute")?;
     Ok(bytes as usize)
 }
@@ -87,7 +87,9 @@ fn ask(gpu: &'static Gpu, attribute: CUmemPool_attribute) -> Result<usize> {
 fn ask_pools() -> PoolBytes {
     let mut all = PoolBytes::default();
     for (gpu, account) in ACCOUNTS.all() {
-        if let (true, Ok(_bound)) = (pool::is_stream_ordered(gpu), gpu.bind()) {
+        if pool::is_stream_ordered(gpu)
+            && let Ok(_bound) = gpu.bind()
+        {
             all.in_slices += account.in_slices(gpu).unwrap_or(0);
             all.reserved += ask(gpu, RESERVED).unwrap_or(0);
         }
@@ -111,15 +113,24 @@ pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     }
     let address = pool::allocate(stream, size)?;
     account.own.fetch_add(size, Relaxed);
-    // The pool grows where none of its idle blocks fits, and must then let those go.
-    if let Some(limit) = limit.filter(|_| pool::is_stream_ordered(gpu))
-        && ask(gpu, RESERVED).is_ok_and(|reserved| reserved > limit)
-        && let Ok(pool) = pool::pool(gpu)
-    {
-        // SAFETY: pools are never destroyed.
-        let _ = unsafe { sys::cuMemPoolTrimTo(pool, limit) };
+    if let Some(limit) = limit.filter(|_| pool::is_stream_ordered(gpu)) {
+        let _ = trim_to(gpu, limit);
     }
     Ok(address)
+}
+
+/// The pool grows where none of its idle blocks fits, and must then let those go.
+fn trim_to(gpu: &'static Gpu, limit: usize) -> Result<()> {
+    let reserved = ask(gpu, RESERVED)?;
+    // The pool may be the program's, whose own blocks do not count.
+    if reserved > limit
+        && let most = limit + ask(gpu, USED)?.saturating_sub(held(gpu))
+        && reserved > most
+    {
+        // SAFETY: the driver checks the handle, and releases only idle memory.
+        unsafe { sys::cuMemPoolTrimTo(pool::in_use(gpu)?, most) }.named("cuMemPoolTrimTo")?;
+    }
+    Ok(())
 }
 
 /// Notes that a block of `size` bytes now belongs to cudarc. Without a pool, nothing would tell of its

@@ -4,15 +4,15 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice};
+use cudarc::driver::CudaSlice;
 
-use super::call::{Call, Ending};
 use super::budget::{self, Block};
-use super::{pool, room};
+use super::call::{Call, Ending};
 use super::range::{Access, ByteRange, Tracker};
 use super::slice::{self, Inspector};
 use super::stream::{self, Stream};
 use super::uses::{Outstanding, Uses};
+use super::{pool, room};
 use crate::{Error, ErrorKind, Result, driver, registry};
 
 /// What the driver's allocations are aligned to.
@@ -54,7 +54,8 @@ pub(crate) fn new_slice<T>(
     let slice = unsafe { slice::adopt(home.slice_owner().cudarc(), address, len) };
     // Until work on it is submitted, the owner is not ordered after the allocation.
     let outlast = |_: &Error| drop(call.stream().synchronize());
-    let slice = (slice.inspect_err(outlast)).inspect_err(|_| drop(Block::new(home.gpu(), address, size)))?;
+    let slice = (slice.inspect_err(outlast))
+        .inspect_err(|_| drop(Block::new(home.gpu(), address, size)))?;
     budget::hand_over(home.gpu(), size);
     let filled = range_of_new(call, &slice, size).and_then(fill);
     filled.inspect_err(outlast).map(|()| slice)
@@ -139,6 +140,14 @@ impl DeviceMemory {
             Err(error) => return Err(error).inspect_err(|_| _ = slice.leak()),
         }
         Ok(slice)
+    }
+
+    /// Frees a block whose work has all ended. Unlike a drop, it leaves the home stream alone, on
+    /// which a background thread could harm a capture.
+    pub(crate) fn free_unused(mut self) {
+        if driver::usable() {
+            drop(self.unregister());
+        }
     }
 
     /// Gives up the block, if there is one.

@@ -45,8 +45,18 @@ impl Receipt {
         let stream = *lock(wrappers).entry(handle as usize).or_insert_with(wrap);
         let keeps_time = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);
         destroy_spent(gpu);
-        let event = ManuallyDrop::new(lender.context.new_event(keeps_time).named("cuEventCreate")?);
-        Ok(Arc::new(Self { gpu, lender, event, stream }))
+        let event = ManuallyDrop::new(
+            lender
+                .context
+                .new_event(keeps_time)
+                .named("cuEventCreate")?,
+        );
+        Ok(Arc::new(Self {
+            gpu,
+            lender,
+            event,
+            stream,
+        }))
     }
 
     /// The guard. There is one for each receipt.

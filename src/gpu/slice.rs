@@ -28,8 +28,8 @@ pub(crate) struct SliceUses<'a> {
     pub(super) context: &'a Arc<CudaContext>,
     /// None for host memory.
     pub(super) owner: Option<&'a CudaStream>,
-    read: Option<&'a CudaEvent>,
-    write: Option<&'a CudaEvent>,
+    pub(super) read: Option<&'a CudaEvent>,
+    pub(super) write: Option<&'a CudaEvent>,
     /// Whether this call made it, so that nothing has used it.
     pub(super) is_new: bool,
 }
@@ -100,13 +100,19 @@ impl<'a> SliceUses<'a> {
         }
         if let Some(other) = self.eventless_stream(gpu, stream)
             && followed.replace((gpu.raw(), other)) != Some((gpu.raw(), other))
-            && let Some(tail) = stream::fence_foreign(gpu, other)?
         {
-            stream.wait_for(&tail)?;
+            stream.follow(gpu, other)?;
         }
         let conflicts = [self.write, self.read.filter(|_| access == Access::Write)];
         (conflicts.iter().flatten())
-            .try_for_each(|event| wait_for_event(stream.raw(), event.cu_event()))
+            .try_for_each(|event| wait_for_event(stream.raw(), event.cu_event()))?;
+        // A capture fails when it waits for a slice's earlier work. cudarc does not wait for that of
+        // an untracked slice, so a stream of another context object can capture its events, and
+        // `stream` has then just joined that capture.
+        if self.write.is_some() && stream.raw() > Stream::PER_THREAD && !self.is_tracked() {
+            stream::refuse_capture(stream.raw(), OWNER_IS_CAPTURING)?;
+        }
+        Ok(())
     }
 
     /// Waits until the host may touch a pinned host slice.
@@ -128,7 +134,8 @@ impl<'a> SliceUses<'a> {
     ) -> Result<bool> {
         let gpu = self.gpu(stream.gpu());
         let is_here = ptr::eq(gpu, stream.gpu());
-        let event = self.write.filter(|_| self.is_tracked());
+        // cudarc's launch builder goes by its stream's context object, whichever made the slice.
+        let event = (self.write).filter(|_| self.is_tracked() || stream.records_events());
         // An event can only be recorded in its own context, so there the owner stands in for us.
         let stand_in = || self.owner.map_or(Stream::DEFAULT, CudaStream::cu_stream);
         let rejoined = (self.eventless_stream(gpu, stream)).or_else(|| (!is_here).then(stand_in));

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaStream, result};
 
 use super::context::Gpu;
-use super::fence::{Fence, Timeline};
+use super::fence::{Fence, Timeline, record_event, wait_for_event};
 use super::per_gpu::PerGpu;
 use crate::base::lock;
 use crate::error::Named;
@@ -74,6 +74,12 @@ impl Stream {
         (self.cudarc.as_ref()).is_some_and(|stream| self.gpu.is_opened(stream.context()))
     }
 
+    /// Whether cudarc's own work on this stream records the events of the slices that it uses.
+    pub(super) fn records_events(&self) -> bool {
+        (self.cudarc.as_ref())
+            .is_some_and(|stream| stream.context().is_managing_stream_synchronization())
+    }
+
     /// The stream that cudarc frees a slice on, if the slice was made on this one.
     ///
     /// Beside an opened queue, the program may have a cudarc object of its own that records no
@@ -118,6 +124,21 @@ impl Stream {
             true => Ok(()),
             false => fence.hold_back(self.raw()),
         }
+    }
+
+    /// Puts later work behind all that other code has put on `other`, a live stream of `gpu`.
+    ///
+    /// It does not ask whether `other` is idle, which takes the driver twice as long as this does.
+    #[inline]
+    pub(super) fn follow(&self, gpu: &'static Gpu, other: sys::CUstream) -> Result<()> {
+        let bound = (!ptr::eq(gpu, self.gpu)).then(|| gpu.bind()).transpose()?;
+        refuse_capture(other, OWNER_IS_CAPTURING)?;
+        let (event, kind) = gpu.take_event()?;
+        let recorded = record_event(other, event);
+        drop(bound);
+        let followed = recorded.and_then(|()| wait_for_event(self.raw(), event));
+        gpu.return_event(event, kind);
+        followed
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {

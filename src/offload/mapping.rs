@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
-use crate::base::RangeSet;
 use super::section::{HostRange, Section};
 use super::{Site, fault};
 use crate::Result;
+use crate::base::RangeSet;
 use crate::base::lock;
 use crate::copy::{Direction, Queue, Run, Shape, Timing};
 use crate::gpu::{Access, ByteRange, Call, DeviceMemory, Fence, Uses};

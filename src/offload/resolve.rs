@@ -212,7 +212,12 @@ impl<'a> Resolved<'a> {
 
 /// Makes the `Unified` data among `arguments` resident, and keeps it so in `holds`.
 #[inline]
-pub(super) fn hold_unified<'a>(queue: &Queue, call: &Call, arguments: &mut [Resolved<'a>], holds: &mut Holds<'a>) -> Result<()> {
+pub(super) fn hold_unified<'a>(
+    queue: &Queue,
+    call: &Call,
+    arguments: &mut [Resolved<'a>],
+    holds: &mut Holds<'a>,
+) -> Result<()> {
     for resolved in arguments {
         if let Place::Unified(index) = &mut resolved.place {
             *index = holds.add(&resolved.argument.data, resolved.argument.is_read);

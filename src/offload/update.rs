@@ -92,11 +92,20 @@ impl Queue {
     /// Starts the move of `data`, or of a block of it. None if it is not `Unified`.
     #[inline]
     #[track_caller]
-    fn hint<S: ?Sized + Source>(&self, data: &S, block: Option<&Rect>, direction: Direction) -> Option<Result<()>> {
+    fn hint<S: ?Sized + Source>(
+        &self,
+        data: &S,
+        block: Option<&Rect>,
+        direction: Direction,
+    ) -> Option<Result<()>> {
         let (range, call) = (data.unified_range()?, self.call());
         Some(call.and_then(|call| {
             let shape = match block {
-                Some(block) => Shape::of_rows(rows_between((block, &range), (block, &range), ["slice"; 2])?),
+                Some(block) => Shape::of_rows(rows_between(
+                    (block, &range),
+                    (block, &range),
+                    ["slice"; 2],
+                )?),
                 None => Shape::whole(&range, &range),
             };
             unified::start_move(self, &call, range, &shape, direction)

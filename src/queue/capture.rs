@@ -1,8 +1,8 @@
 //! The bare copy that a CUDA graph can capture.
 
 use super::whole_ends;
-use crate::{Error, ErrorKind, Result};
 use crate::copy::{Destination, Queue, Source};
+use crate::{Error, ErrorKind, Result};
 
 impl Queue {
     /// Puts one DMA between pinned and device memory on the stream, and does nothing else: it does

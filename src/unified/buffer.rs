@@ -107,7 +107,10 @@ impl Buffer {
     #[inline]
     pub(super) fn lock(&self) -> Locked<'_> {
         let state = lock(&self.state);
-        Locked { buffer: self, state }
+        Locked {
+            buffer: self,
+            state,
+        }
     }
 
     pub(super) fn try_lock(&self) -> Option<Locked<'_>> {
@@ -116,7 +119,10 @@ impl Buffer {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return None,
         };
-        Some(Locked { buffer: self, state })
+        Some(Locked {
+            buffer: self,
+            state,
+        })
     }
 
     /// Locks it for a caller that borrows it, exclusively for `Write`. Such a borrow shows that the

@@ -47,7 +47,12 @@ enum End<'a> {
 
 impl<'a> End<'a> {
     /// A side that has all of `parts`, and the GPU if both have and it is preferred.
-    fn source(range: &ByteRange<'a>, parts: &'a [Span], target: &Target, prefers_gpu: bool) -> Result<Self> {
+    fn source(
+        range: &ByteRange<'a>,
+        parts: &'a [Span],
+        target: &Target,
+        prefers_gpu: bool,
+    ) -> Result<Self> {
         let Some(buffer) = Buffer::of(range) else {
             return Ok(Self::NotUnified);
         };
@@ -70,7 +75,12 @@ impl<'a> End<'a> {
     }
 
     /// The GPU if `parts` have memory there, or if they come from a GPU and can have some.
-    fn destination(range: &ByteRange<'a>, parts: &'a [Span], target: &Target, is_from_gpu: bool) -> Result<Self> {
+    fn destination(
+        range: &ByteRange<'a>,
+        parts: &'a [Span],
+        target: &Target,
+        is_from_gpu: bool,
+    ) -> Result<Self> {
         let Some(buffer) = Buffer::of(range) else {
             return Ok(Self::NotUnified);
         };
@@ -102,17 +112,31 @@ impl<'a> End<'a> {
 }
 
 impl UnifiedEnds for Ends {
-    unsafe fn copy(&self, queue: &Queue, call: &Call, [src, dst]: [ByteRange; 2], mut shape: Shape, timing: Timing) -> Result<Option<Fence>> {
+    unsafe fn copy(
+        &self,
+        queue: &Queue,
+        call: &Call,
+        [src, dst]: [ByteRange; 2],
+        mut shape: Shape,
+        timing: Timing,
+    ) -> Result<Option<Fence>> {
         if shape.size() == 0 {
             return Ok(None);
         }
         let target = Target::of(queue, call);
-        let (read, written) = (spans_of(&shape, |run| run.src), spans_of(&shape, |run| run.dst));
+        let (read, written) = (
+            spans_of(&shape, |run| run.src),
+            spans_of(&shape, |run| run.dst),
+        );
         let prefers_gpu = dst.is_unified() || dst.gpu(target.gpu).is_some();
         let from = End::source(&src, &read, &target, prefers_gpu)?;
-        let src = from.place().map_or(src, |place| place.part(&hull(&read), Access::Read));
+        let src = from
+            .place()
+            .map_or(src, |place| place.part(&hull(&read), Access::Read));
         let to = End::destination(&dst, &written, &target, src.gpu(target.gpu).is_some())?;
-        let dst = to.place().map_or(dst, |place| place.part(&hull(&written), Access::Write));
+        let dst = to
+            .place()
+            .map_or(dst, |place| place.part(&hull(&written), Access::Write));
         let (from_place, to_place) = (from.place(), to.place());
         let translate = |run: &mut Run| {
             run.src = from_place.map_or(run.src, |place| place.address(run.src));
@@ -140,24 +164,32 @@ impl UnifiedEnds for Ends {
     fn path(&self, queue: &Queue, [src, dst]: [ByteRange; 2]) -> Result<Path> {
         let gpu = queue.home().gpu();
         // Where the bytes would be, and the pages if that is the host and there are any.
-        let locate = |range: &ByteRange, is_on_gpu: &dyn Fn(bool, bool) -> bool| match Buffer::of(range) {
-            None => (range.gpu(gpu).is_some(), None),
-            Some(buffer) => {
-                let (state, span) = (buffer.lock(), range.bytes());
-                let is_resident = state.extents.covering(gpu, &span).next().is_some();
-                let is_on_host = state.on_host.around(&span).is_some();
-                (is_on_gpu(is_resident, is_on_host), state.pages.clone())
-            }
-        };
+        let locate =
+            |range: &ByteRange, is_on_gpu: &dyn Fn(bool, bool) -> bool| match Buffer::of(range) {
+                None => (range.gpu(gpu).is_some(), None),
+                Some(buffer) => {
+                    let (state, span) = (buffer.lock(), range.bytes());
+                    let is_resident = state.extents.covering(gpu, &span).next().is_some();
+                    let is_on_host = state.on_host.around(&span).is_some();
+                    (is_on_gpu(is_resident, is_on_host), state.pages.clone())
+                }
+            };
         let prefers_gpu = dst.is_unified() || dst.gpu(gpu).is_some();
-        let from = locate(&src, &|is_resident, is_on_host| is_resident && (prefers_gpu || !is_on_host));
+        let from = locate(&src, &|is_resident, is_on_host| {
+            is_resident && (prefers_gpu || !is_on_host)
+        });
         let to = locate(&dst, &|is_resident, _| is_resident || from.0);
         let (host, pages, is_upload) = match (from, to) {
             _ if src.size == 0 => return Ok(Path::Empty),
             ((false, _), (false, _)) => return Ok(Path::HostToHost),
             ((true, _), (true, _)) => {
-                let is_here = |end: &ByteRange| end.gpu(gpu).is_none_or(|other| std::ptr::eq(other, gpu));
-                return Ok(if is_here(&src) && is_here(&dst) { Path::SameGpu } else { Path::BetweenGpus });
+                let is_here =
+                    |end: &ByteRange| end.gpu(gpu).is_none_or(|other| std::ptr::eq(other, gpu));
+                return Ok(if is_here(&src) && is_here(&dst) {
+                    Path::SameGpu
+                } else {
+                    Path::BetweenGpus
+                });
             }
             ((false, pages), _) => (src, pages, true),
             (_, (false, pages)) => (dst, pages, false),
@@ -167,7 +199,9 @@ impl UnifiedEnds for Ends {
         let device = ByteRange::new::<u8>(0, host.size, Tracker::DeviceBox(&uses, queue.home()));
         let host = match (&pages, host.is_unified()) {
             (_, false) => host,
-            (Some(pages), true) if host.bytes().end <= pages.size() as u64 => pages.place().part(&host.bytes(), Access::Read),
+            (Some(pages), true) if host.bytes().end <= pages.size() as u64 => {
+                pages.place().part(&host.bytes(), Access::Read)
+            }
             (_, true) => return Ok(Path::Pageable),
         };
         match is_upload {
@@ -176,32 +210,53 @@ impl UnifiedEnds for Ends {
         }
     }
 
-    fn overwrite(&self, queue: &Queue, call: &Call, ranges: &[ByteRange], fill: &mut dyn FnMut(&[ByteRange]) -> Result<()>) -> Result<()> {
+    fn overwrite(
+        &self,
+        queue: &Queue,
+        call: &Call,
+        ranges: &[ByteRange],
+        fill: &mut dyn FnMut(&[ByteRange]) -> Result<()>,
+    ) -> Result<()> {
         let (target, mut holds) = (Target::of(queue, call), Holds::default());
         let add = |range: &ByteRange<'_>| range.is_unified() && range.size > 0;
-        let indices: Vec<_> = (ranges.iter()).map(|range| add(range).then(|| holds.add(range, false))).collect();
+        let indices: Vec<_> = (ranges.iter())
+            .map(|range| add(range).then(|| holds.add(range, false)))
+            .collect();
         holds.take(&target)?;
         let uses = Default::default();
         let nothing = ByteRange::new::<u8>(0, 0, Tracker::DeviceBox(&uses, queue.home()));
-        let placed = ranges.iter().zip(indices).map(|(range, index)| match index {
-            Some(index) => holds.range(index),
-            None if range.is_unified() => nothing,
-            None => *range,
-        });
+        let placed = ranges
+            .iter()
+            .zip(indices)
+            .map(|(range, index)| match index {
+                Some(index) => holds.range(index),
+                None if range.is_unified() => nothing,
+                None => *range,
+            });
         fill(&placed.collect::<Vec<_>>())?;
         holds.finish(&target);
         Ok(())
     }
 
     fn prefetch(&self, queue: &Queue, call: &Call, range: ByteRange, to_gpu: bool) -> Result<()> {
-        let direction = if to_gpu { Direction::Up } else { Direction::Down };
+        let direction = if to_gpu {
+            Direction::Up
+        } else {
+            Direction::Down
+        };
         start_move(queue, call, range, &Shape::whole(&range, &range), direction)
     }
 }
 
 /// Queues the move of what the sources of `shape`, which lie in `range`, lack on one side. A hint that
 /// finds no room does nothing.
-pub(crate) fn start_move(queue: &Queue, call: &Call, range: ByteRange, shape: &Shape, direction: Direction) -> Result<()> {
+pub(crate) fn start_move(
+    queue: &Queue,
+    call: &Call,
+    range: ByteRange,
+    shape: &Shape,
+    direction: Direction,
+) -> Result<()> {
     let (parts, mut target) = (spans_of(shape, |run| run.src), Target::of(queue, call));
     if parts.is_empty() {
         return Ok(());

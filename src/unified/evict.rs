@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use super::buffer::{Buffer, Locked};
 use super::extent::Resident;
 use super::movers::Client;
 use super::pager::{History, Pager, Wish};
-use super::transfer::Reason;
 use super::size_of_span;
+use super::transfer::Reason;
 use crate::base::reclaim::{self, Depth, Request};
 use crate::counters::UNIFIED;
 use crate::gpu::{Access, Stream};
@@ -42,11 +42,19 @@ enum Outcome {
 }
 
 /// The evictor for all device memory but extents.
-pub(super) fn make_room_for_others(stream: &Stream, size: usize, allocate: &mut dyn FnMut() -> Result<u64>) -> Result<u64> {
+pub(super) fn make_room_for_others(
+    stream: &Stream,
+    size: usize,
+    allocate: &mut dyn FnMut() -> Result<u64>,
+) -> Result<u64> {
     let search = Search {
         stream,
         client: Client::of(stream.raw()),
-        wish: Wish { size, stale_before: 0, is_guess: false },
+        wish: Wish {
+            size,
+            stale_before: 0,
+            is_guess: false,
+        },
         newcomer: None,
         held: &[],
         is_patient: true,
@@ -98,7 +106,10 @@ impl Search<'_> {
     fn evict_one(&self, pager: &Pager) -> Result<Outcome> {
         let mut outcome = Outcome::Kept;
         for (history, listings) in pager.victims(self.wish) {
-            match self.evict(&history, listings).map_err(|error| error.context("an eviction failed"))? {
+            match self
+                .evict(&history, listings)
+                .map_err(|error| error.context("an eviction failed"))?
+            {
                 Outcome::Evicted => {
                     pager.has_evicted.store(true, Relaxed);
                     return Ok(Outcome::Evicted);
@@ -129,17 +140,25 @@ impl Search<'_> {
                 continue;
             } else if !extent.is_held() {
                 victim = Some(index).filter(|_| !is_being_filled);
-            } else if self.held.iter().flatten().any(is_own) || state.is_lent_for_long(&extent.resident) {
+            } else if self.held.iter().flatten().any(is_own)
+                || state.is_lent_for_long(&extent.resident)
+            {
                 kept += 1;
             }
         }
         let Some(index) = victim else {
-            return Ok(if kept < listings { Outcome::Busy } else { Outcome::Kept });
+            return Ok(if kept < listings {
+                Outcome::Busy
+            } else {
+                Outcome::Kept
+            });
         };
         let resident = state.evict(index, self.client)?;
         state.was_evicted = true;
         drop(state);
-        let Resident { memory, listing, .. } = resident;
+        let Resident {
+            memory, listing, ..
+        } = resident;
         let freed = memory.give_way(self.stream);
         drop(listing);
         freed.map(|()| Outcome::Evicted)

@@ -1,8 +1,8 @@
 //! The ranges of a buffer that have device memory.
 
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::ptr;
 
 use super::pager::{History, Listing};
 use super::transfer::Place;
@@ -91,7 +91,8 @@ impl Extents {
     }
 
     pub(super) fn index_of(&self, resident: &Resident) -> usize {
-        let index = (self.near(&(resident.start..resident.start + 1))).find(|&index| ptr::eq(&*self.all[index].resident, resident));
+        let index = (self.near(&(resident.start..resident.start + 1)))
+            .find(|&index| ptr::eq(&*self.all[index].resident, resident));
         index.expect("an extent stays while it is held")
     }
 
@@ -105,7 +106,10 @@ impl Extents {
     pub(super) fn remove(&mut self, index: usize) -> Extent {
         let extent = self.all.remove(index);
         if extent.span.end - extent.span.start == self.longest {
-            let sizes = self.all.iter().map(|other| other.span.end - other.span.start);
+            let sizes = self
+                .all
+                .iter()
+                .map(|other| other.span.end - other.span.start);
             self.longest = sizes.fold(0, u64::max);
         }
         extent

@@ -38,7 +38,9 @@ impl Fetch<'_> {
     pub(super) fn extent_for(&self, need: &Need) -> Result<Arc<Resident>> {
         let (buffer, gpu, span) = (need.buffer, self.target.gpu, aligned(&need.span));
         if buffer.element.align() as u64 > ALIGNMENT {
-            let message = format_args!("device memory is aligned to {ALIGNMENT} bytes, and the type needs more");
+            let message = format_args!(
+                "device memory is aligned to {ALIGNMENT} bytes, and the type needs more"
+            );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let (pager, ceiling) = (Pager::of(gpu), budget::ceiling(gpu)?);
@@ -75,10 +77,19 @@ impl Fetch<'_> {
     }
 
     /// Adds an extent, which takes over from those that lie within it.
-    fn install(&self, need: &Need, memory: DeviceMemory, listing: Listing, queue: &Queue) -> Result<Arc<Resident>> {
+    fn install(
+        &self,
+        need: &Need,
+        memory: DeviceMemory,
+        listing: Listing,
+        queue: &Queue,
+    ) -> Result<Arc<Resident>> {
         let mut state = need.buffer.enter(need.access);
         let new = state.add_extent(memory, listing);
-        let (resident, span) = (state.extents[new].resident.clone(), state.extents[new].span.clone());
+        let (resident, span) = (
+            state.extents[new].resident.clone(),
+            state.extents[new].span.clone(),
+        );
         for index in state.extents.near(&span).rev() {
             let old = &state.extents[index];
             if ptr::eq(old.gpu, self.target.gpu) && covers(&span, &old.span) && !old.is_held() {
@@ -97,7 +108,11 @@ impl Locked<'_> {
     fn add_extent(&mut self, memory: DeviceMemory, mut listing: Listing) -> usize {
         let (start, size) = (listing.history().span.start, size_of_span(&memory.bytes()));
         listing.note_allocation(size);
-        let resident = Arc::new(Resident { memory, start, listing });
+        let resident = Arc::new(Resident {
+            memory,
+            start,
+            listing,
+        });
         self.extents.insert(Extent {
             span: start..start + size as u64,
             gpu: resident.gpu(),

@@ -7,8 +7,8 @@ use std::{ptr, slice};
 use smallvec::SmallVec;
 
 use super::buffer::{Buffer, Side};
-use super::fetch::{self, Fetch, aligned};
 use super::extent::Resident;
+use super::fetch::{self, Fetch, aligned};
 use super::movers::{self, Client};
 use super::pager::{History, Pager, Wish};
 use super::read_ahead::ReadAhead;
@@ -88,7 +88,11 @@ impl<'a> Need<'a> {
 
     /// Readies and holds an extent that has room for the range, if there is one that `suits`.
     #[inline]
-    pub(super) fn hold(&mut self, target: &Target, suits: impl Fn(&Resident) -> bool) -> Result<Option<Arc<Resident>>> {
+    pub(super) fn hold(
+        &mut self,
+        target: &Target,
+        suits: impl Fn(&Resident) -> bool,
+    ) -> Result<Option<Arc<Resident>>> {
         let mut state = self.buffer.enter(self.access);
         let suits = |&index: &usize| suits(&state.extents[index].resident);
         let Some(index) = state.extents.covering(target.gpu, &self.span).find(suits) else {
@@ -165,8 +169,13 @@ impl<'a> Holds<'a> {
             (ptr::from_ref(*buffer), span.start, Reverse(span.end))
         });
         let mut outer: Vec<_> = order.iter().map(|&index| &self.needs[index]).collect();
-        outer.dedup_by(|next, last| ptr::eq(next.buffer, last.buffer) && covers(&last.span, &next.span));
-        let total: usize = outer.iter().map(|need| size_of_span(&aligned(&need.span))).sum();
+        outer.dedup_by(|next, last| {
+            ptr::eq(next.buffer, last.buffer) && covers(&last.span, &next.span)
+        });
+        let total: usize = outer
+            .iter()
+            .map(|need| size_of_span(&aligned(&need.span)))
+            .sum();
         let (ceiling, site) = (budget::ceiling(target.gpu)?, target.reason.site);
         if total > ceiling {
             let (total, ceiling, ordinal) = (Bytes(total), Bytes(ceiling), target.gpu.ordinal());
@@ -183,7 +192,12 @@ impl<'a> Holds<'a> {
         }
         let _alone = lock(&Pager::of(target.gpu).last_resort);
         let outcome = self.fetch_in(&order, target, true);
-        outcome.map_err(|error| error.context(format_args!("{site}: cannot make {} of `Unified` data resident", Bytes(total))))
+        outcome.map_err(|error| {
+            error.context(format_args!(
+                "{site}: cannot make {} of `Unified` data resident",
+                Bytes(total)
+            ))
+        })
     }
 
     /// As a last resort it waits for other threads, and holds no extent that is larger than its range.
@@ -200,7 +214,12 @@ impl<'a> Holds<'a> {
                 self.held[index] = match need.hold(target, suits)? {
                     Some(resident) => Some(resident),
                     None => {
-                        let new = Fetch { target, held, is_last_resort }.extent_for(need)?;
+                        let new = Fetch {
+                            target,
+                            held,
+                            is_last_resort,
+                        }
+                        .extent_for(need)?;
                         need.hold(target, |resident| ptr::eq(resident, &*new))?
                     }
                 };

@@ -94,7 +94,10 @@ impl Locked<'_> {
     fn host_only(&self, span: &Span) -> Option<Span> {
         let around = common(&self.on_host.around(span)?, &self.zeros.gap_around(span)?);
         (self.extents.overlapping(&around)).try_fold(around, |around, index| {
-            Some(common(&around, &self.extents[index].current.gap_around(span)?))
+            Some(common(
+                &around,
+                &self.extents[index].current.gap_around(span)?,
+            ))
         })
     }
 
@@ -125,8 +128,12 @@ impl Locked<'_> {
             Access::Read => (&self.buffer.readable, self.on_host.around(&span)),
             Access::Write => (&self.buffer.writable, self.host_only(&span)),
         };
-        let is_ready = |around: &Span| is_free(self.pages().place().part(around, access)) == Ok(true);
-        window.open(around.filter(is_ready).unwrap_or(span), self.buffer.element.size());
+        let is_ready =
+            |around: &Span| is_free(self.pages().place().part(around, access)) == Ok(true);
+        window.open(
+            around.filter(is_ready).unwrap_or(span),
+            self.buffer.element.size(),
+        );
     }
 }
 

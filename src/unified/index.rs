@@ -26,7 +26,12 @@ pub(super) struct Part<'a, T> {
 impl<'a, T: Pod> Part<'a, T> {
     #[inline]
     pub(super) fn new(buffer: &'a Buffer, start: usize, len: usize) -> Self {
-        Self { buffer, start, len, _elements: PhantomData }
+        Self {
+            buffer,
+            start,
+            len,
+            _elements: PhantomData,
+        }
     }
 
     #[inline]
@@ -39,7 +44,8 @@ impl<'a, T: Pod> Part<'a, T> {
     #[inline]
     #[track_caller]
     pub(super) fn within(self, range: impl RangeBounds<usize>) -> Self {
-        let indices = ByteRange::new::<u8>(self.start as u64, self.len, Tracker::Borrowed).slice(range);
+        let indices =
+            ByteRange::new::<u8>(self.start as u64, self.len, Tracker::Borrowed).slice(range);
         Self::new(self.buffer, indices.address as usize, indices.len)
     }
 
@@ -64,7 +70,10 @@ impl<'a, T: Pod> Part<'a, T> {
     #[track_caller]
     pub(super) fn try_reach(self, access: Access) -> Result<*mut [T]> {
         let (window, span) = (self.window(access), self.range().bytes());
-        if self.start + self.len > window.prefix() && !span.is_empty() && !window.has_in_middle(&span) {
+        if self.start + self.len > window.prefix()
+            && !span.is_empty()
+            && !window.has_in_middle(&span)
+        {
             self.buffer.reach(&span, access, Location::caller())?;
         }
         Ok(self.address())
@@ -98,7 +107,10 @@ impl<'a, T: Pod> Part<'a, T> {
     #[track_caller]
     fn at(self, index: usize) -> Self {
         let len = self.len;
-        assert!(index < len, "index out of bounds: the len is {len} but the index is {index}");
+        assert!(
+            index < len,
+            "index out of bounds: the len is {len} but the index is {index}"
+        );
         Self::new(self.buffer, self.start + index, 1)
     }
 

@@ -6,7 +6,8 @@ use std::{mem, ptr, thread};
 
 use bytemuck::Pod;
 use cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, LaunchArgs, PushKernelArg, SyncOnDrop, sys,
+    CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, LaunchArgs, PushKernelArg,
+    SyncOnDrop, sys,
 };
 
 use super::buffer::{Buffer, State};
@@ -52,7 +53,8 @@ impl State {
             let is_over = |loan: &mut Loan| access.max(loan.access) == Access::Write;
             for mut loan in self.loans.extract_if(.., is_over) {
                 // A guard that was forgotten stands for no work, not even for what came before it.
-                loan.receipt.take_if(|receipt| receipt.is_returned() == Ok(false));
+                loan.receipt
+                    .take_if(|receipt| receipt.is_returned() == Ok(false));
                 loan.close();
             }
         }
@@ -90,7 +92,12 @@ fn lend<R>(
     lend: impl FnOnce(ByteRange) -> Result<(R, Option<Arc<Receipt>>)>,
 ) -> Result<R> {
     let (_bound, site, cause) = (gpu.bind()?, Location::caller(), Cause::Demand);
-    let target = Target { gpu, client: Client::of(stream), queue: None, reason: Reason { site, cause } };
+    let target = Target {
+        gpu,
+        client: Client::of(stream),
+        queue: None,
+        reason: Reason { site, cause },
+    };
     let buffer = Buffer::of(&range).expect("the range is of a `Unified` buffer");
     buffer.lock().collect_returned_loans()?;
     let mut holds = Holds::default();
@@ -106,7 +113,14 @@ fn lend<R>(
     let is_alike = |loan: &Loan| loan.receipt.is_none() && Arc::ptr_eq(&loan.resident, &resident);
     if receipt.is_some() || !state.loans.iter().any(is_alike) {
         let (span, access, thread) = (range.bytes(), range.access, thread::current().id());
-        state.loans.push(Loan { _open, resident, span, access, receipt, thread });
+        state.loans.push(Loan {
+            _open,
+            resident,
+            span,
+            access,
+            receipt,
+            thread,
+        });
     }
     drop(state);
     holds.finish(&target);
@@ -143,7 +157,12 @@ fn lend_to_builder<'a>(range: ByteRange<'a>, builder: &mut LaunchArgs<'a>) {
     let argument = match Borrower::of_builder(builder) {
         Ok(_) if range.size == 0 => Ok(None),
         Ok(borrower) => lend(range, borrower.place(), |on_gpu| {
-            Ok((on_gpu.lend_as_argument(borrower, on_gpu.address)?.map(ptr::from_ref), None))
+            Ok((
+                on_gpu
+                    .lend_as_argument(borrower, on_gpu.address)?
+                    .map(ptr::from_ref),
+                None,
+            ))
         }),
         Err(error) => Err(error),
     };
@@ -152,7 +171,9 @@ fn lend_to_builder<'a>(range: ByteRange<'a>, builder: &mut LaunchArgs<'a>) {
         // conflicts closes that, and none can overlap the borrow for `'a`.
         Ok(Some(argument)) => builder.arg(unsafe { &*argument }),
         Ok(None) => builder.arg(&0u64),
-        Err(error) => panic!("this `Unified` buffer cannot be given to cudarc's launch builder: {error}"),
+        Err(error) => {
+            panic!("this `Unified` buffer cannot be given to cudarc's launch builder: {error}")
+        }
     };
 }
 

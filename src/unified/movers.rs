@@ -49,13 +49,19 @@ impl Movers {
             // SAFETY: the object never has slices.
             unsafe { context.disable_event_tracking() };
             let (kept, idle) = Default::default();
-            Ok(Self { context, kept, idle })
+            Ok(Self {
+                context,
+                kept,
+                idle,
+            })
         })
     }
 
     fn create(&self) -> Result<Queue> {
         let _bound = Gpu::of(self.context).bind()?;
-        Ok(Queue::new(self.context.new_stream().named("cuStreamCreate")?))
+        Ok(Queue::new(
+            self.context.new_stream().named("cuStreamCreate")?,
+        ))
     }
 
     fn in_role(&self, role: Role) -> Result<Queue> {

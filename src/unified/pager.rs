@@ -71,7 +71,10 @@ impl Histories {
             is_read: false.into(),
             next: Mutex::default(),
         };
-        self.all.entry(key).or_insert_with(|| Arc::new(new())).clone()
+        self.all
+            .entry(key)
+            .or_insert_with(|| Arc::new(new()))
+            .clone()
     }
 }
 
@@ -88,10 +91,18 @@ pub(super) struct Wish {
 /// Victims go in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Standing {
-    Stale { last_use: u64 },
-    Ranked { is_hot: bool, rank: u64 },
+    Stale {
+        last_use: u64,
+    },
+    Ranked {
+        is_hot: bool,
+        rank: u64,
+    },
     /// Its kernel or its download may not have run, and a fetch that waited for that would overlap nothing.
-    InUse { fetched_then: u64, rank: u64 },
+    InUse {
+        fetched_then: u64,
+        rank: u64,
+    },
 }
 
 #[derive(Default)]
@@ -184,7 +195,11 @@ impl Pager {
     pub(super) fn list(&'static self, history: Arc<History>) -> Listing {
         let (key, mut listed) = (Arc::as_ptr(&history).addr(), lock(&self.listed));
         listed.entry(key).or_insert_with(|| (history.clone(), 0)).1 += 1;
-        Listing { pager: self, history, size: 0 }
+        Listing {
+            pager: self,
+            history,
+            size: 0,
+        }
     }
 
     /// Changes whenever an extent's memory has been freed.
@@ -201,7 +216,11 @@ impl Pager {
             true => last_use.min(now.saturating_sub(usual)),
             false => last_use,
         };
-        Wish { size, stale_before, is_guess: false }
+        Wish {
+            size,
+            stale_before,
+            is_guess: false,
+        }
     }
 
     /// Learns from the first use of a fetched range, which was away for the `gap` of the clock. It gives
@@ -212,7 +231,10 @@ impl Pager {
             return None;
         }
         if gap.start > 0 {
-            let (gap, usual) = (gap.end.saturating_sub(gap.start), self.usual_gap.load(Relaxed));
+            let (gap, usual) = (
+                gap.end.saturating_sub(gap.start),
+                self.usual_gap.load(Relaxed),
+            );
             history.is_hot.store(gap * HOT <= usual, Relaxed);
             self.usual_gap.store(gap.max(usual - usual / 16), Relaxed);
         }
@@ -229,7 +251,10 @@ impl Pager {
     }
 
     /// The listed ranges that may give way to `wish`, the best first, each with its number of listings.
-    pub(super) fn victims(&self, wish: Wish) -> impl Iterator<Item = (Arc<History>, usize)> + use<> {
+    pub(super) fn victims(
+        &self,
+        wish: Wish,
+    ) -> impl Iterator<Item = (Arc<History>, usize)> + use<> {
         let fetched = self.fetched.load(Relaxed);
         let standing = |history: &History| {
             let (last_use, rank) = (history.last_use.load(Relaxed), history.rank);

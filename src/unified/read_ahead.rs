@@ -28,7 +28,11 @@ impl ReadAhead {
         }
         let is_near = wanted.start <= self.latest.end + self.block
             && self.latest.start <= wanted.end + self.block;
-        let largest = if is_near { LARGEST_IN_ORDER } else { LARGEST_AT_RANDOM };
+        let largest = if is_near {
+            LARGEST_IN_ORDER
+        } else {
+            LARGEST_AT_RANDOM
+        };
         self.block = (2 * self.block).clamp(SMALLEST, largest);
         let start = wanted.start / self.block * self.block;
         self.latest = start..size.min(wanted.end.next_multiple_of(self.block));

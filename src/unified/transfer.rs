@@ -44,7 +44,13 @@ impl<'a> Place<'a> {
     #[inline]
     pub(super) fn part(&self, span: &Span, access: Access) -> ByteRange<'a> {
         let (address, size) = (self.address(span.start), size_of_span(span));
-        ByteRange { address, size, len: size, access, ..self.whole }
+        ByteRange {
+            address,
+            size,
+            len: size,
+            access,
+            ..self.whole
+        }
     }
 }
 
@@ -77,10 +83,19 @@ fn total(spans: &[Span]) -> usize {
 ///
 /// One copy counts as a write of all that lies between its runs. Where other calls may be using that,
 /// as `is_shared` says, each span is a copy of its own.
-fn copy(queue: &Queue, call: &Call, [src, dst]: [Place; 2], spans: &[Span], (timing, is_shared): (Timing, bool)) -> Result<()> {
+fn copy(
+    queue: &Queue,
+    call: &Call,
+    [src, dst]: [Place; 2],
+    spans: &[Span],
+    (timing, is_shared): (Timing, bool),
+) -> Result<()> {
     for batch in spans.chunks(if is_shared { 1 } else { usize::MAX }) {
         let hull = batch[0].start..batch[batch.len() - 1].end;
-        let ends = [src.part(&hull, Access::Read), dst.part(&hull, Access::Write)];
+        let ends = [
+            src.part(&hull, Access::Read),
+            dst.part(&hull, Access::Write),
+        ];
         let run = |span: &Span| Run {
             src: src.address(span.start),
             dst: dst.address(span.start),
@@ -104,7 +119,9 @@ impl Locked<'_> {
         if self.capacity < SMALLEST_PINNED || self.was_refused_pinning {
             return None;
         }
-        let pages = self.layout().and_then(|layout| Pages::new(Kind::Pinned, layout));
+        let pages = self
+            .layout()
+            .and_then(|layout| Pages::new(Kind::Pinned, layout));
         self.was_refused_pinning = pages.is_err();
         pages.ok()
     }
@@ -182,7 +199,12 @@ impl Locked<'_> {
 
     /// Makes `missing`, which is not current on the host, current there. With a client the downloads are
     /// queued, and otherwise they are waited for.
-    pub(super) fn bring_to_host(&mut self, mut missing: RangeSet, client: Option<Client>, reason: Reason) -> Result<()> {
+    pub(super) fn bring_to_host(
+        &mut self,
+        mut missing: RangeSet,
+        client: Option<Client>,
+        reason: Reason,
+    ) -> Result<()> {
         let zeros = missing.take_common(&self.zeros);
         if !missing.is_empty() {
             let bytes = missing.iter().map(|span| size_of_span(&span)).sum();
@@ -208,20 +230,39 @@ impl Locked<'_> {
         Ok(())
     }
 
-    fn download(&self, index: usize, spans: &[Span], client: Option<Client>, reason: Reason) -> Result<()> {
+    fn download(
+        &self,
+        index: usize,
+        spans: &[Span],
+        client: Option<Client>,
+        reason: Reason,
+    ) -> Result<()> {
         let (extent, pages) = (&self.extents[index], self.pages());
         let places = [extent.resident.place(), pages.place()];
         let timing = client.map_or(Timing::Blocking, |_| Timing::Queued);
         movers::down(extent.gpu, client, |queue| {
             let call = reason.call(queue)?;
-            if timing == Timing::Queued && pages.is_pageable && total(spans) as u64 > LARGEST_STAGED {
+            if timing == Timing::Queued && pages.is_pageable && total(spans) as u64 > LARGEST_STAGED
+            {
                 let pieces = spans.iter().flat_map(|span| {
                     let starts = span.clone().step_by(LARGEST_STAGED as usize);
                     starts.map(|start| start..span.end.min(start + LARGEST_STAGED))
                 });
-                return copy(queue, &call, places, &pieces.collect::<Vec<_>>(), (timing, true));
+                return copy(
+                    queue,
+                    &call,
+                    places,
+                    &pieces.collect::<Vec<_>>(),
+                    (timing, true),
+                );
             }
-            copy(queue, &call, places, spans, (timing, Arc::strong_count(pages) > 1))
+            copy(
+                queue,
+                &call,
+                places,
+                spans,
+                (timing, Arc::strong_count(pages) > 1),
+            )
         })?;
         UNIFIED.downloaded.record(total(spans));
         if reason.cause == Cause::Eviction {
@@ -231,8 +272,18 @@ impl Locked<'_> {
     }
 
     /// Queues on `queue` what makes `missing`, which is not current in extent `index`, current there.
-    pub(super) fn fill(&mut self, index: usize, mut missing: RangeSet, queue: &Queue, reason: Reason) -> Result<()> {
-        let (call, gpu, side) = (reason.call(queue)?, self.extents[index].gpu, Side::Extent(index));
+    pub(super) fn fill(
+        &mut self,
+        index: usize,
+        mut missing: RangeSet,
+        queue: &Queue,
+        reason: Reason,
+    ) -> Result<()> {
+        let (call, gpu, side) = (
+            reason.call(queue)?,
+            self.extents[index].gpu,
+            Side::Extent(index),
+        );
         for span in missing.take_common(&self.zeros) {
             let place = self.extents[index].resident.place();
             call.fill_with_zeros(place.part(&span, Access::Write))?;
@@ -240,7 +291,8 @@ impl Locked<'_> {
         }
         // The quickest sources come first: this GPU, the host, and then other GPUs.
         let others = self.extents.overlapping(&missing.hull());
-        let (near, far): (Vec<_>, Vec<_>) = others.partition(|&other| ptr::eq(self.extents[other].gpu, gpu));
+        let (near, far): (Vec<_>, Vec<_>) =
+            others.partition(|&other| ptr::eq(self.extents[other].gpu, gpu));
         let [near, far] = [near, far].map(|indices| indices.into_iter().map(Side::Extent));
         for source in near.chain([Side::Host]).chain(far) {
             let spans = missing.take_common(self.current(source));

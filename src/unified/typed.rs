@@ -161,12 +161,15 @@ impl<T: Pod> Unified<[T]> {
         // After this, no queued work uses the elements on the host, and no extent has any to write back.
         self.deref_mut();
         let mut state = self.buffer.enter(Access::Write);
-        let is_idle = |pages: &mut Arc<Pages>| pages.is_of_vec() && pages.range().with(Access::Write).wait().is_ok();
+        let is_idle = |pages: &mut Arc<Pages>| {
+            pages.is_of_vec() && pages.range().with(Access::Write).wait().is_ok()
+        };
         if let Some(pages) = state.pages.take_if(is_idle) {
             // With nothing current, no fetch or eviction will look for the pages.
             let size = std::mem::take(&mut state.size);
             state.outdate(&(0..size), None);
-            let pages = Arc::into_inner(pages).expect("only calls that borrow the buffer clone them");
+            let pages =
+                Arc::into_inner(pages).expect("only calls that borrow the buffer clone them");
             // SAFETY: they came from a `Vec<T>`, are idle, and hold the elements.
             return unsafe { pages.into_vec(self.len) };
         }
@@ -296,6 +299,10 @@ impl<'a, T: Pod> IntoIterator for &'a mut Unified<[T]> {
 /// It shows no values, so that printing moves nothing. Print `&*buffer` for those.
 impl<T: ?Sized> fmt::Debug for Unified<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Unified({} elements, from {})", self.len, self.buffer.site)
+        write!(
+            f,
+            "Unified({} elements, from {})",
+            self.len, self.buffer.site
+        )
     }
 }

@@ -19,7 +19,10 @@ fn a_naive_loop_takes_two_transfers_or_three() {
             assert_eq!(report.transfers(), transfers, "{report}");
             assert_eq!(report.bytes_transferred(), transfers * 4 * N as u64);
             let mut copies = report.entries.iter().filter(|entry| entry.route.is_some());
-            assert!(copies.all(|copy| copy.cause == Cause::Demand && copy.site.file().contains("tests/")));
+            assert!(
+                copies
+                    .all(|copy| copy.cause == Cause::Demand && copy.site.file().contains("tests/"))
+            );
         }
         Ok(())
     });
@@ -29,7 +32,10 @@ fn a_naive_loop_takes_two_transfers_or_three() {
 fn a_launch_on_resident_data_makes_the_calls_of_one_on_a_box() {
     alone(&[("CUHEAP_SIM", "1")], |queue| {
         assert!(on_simulator());
-        let (mut unified, mut boxed) = (on_gpu(queue, 8, 1)?, cuheap::Device::<[u32]>::zeroed(queue, 8)?);
+        let (mut unified, mut boxed) = (
+            on_gpu(queue, 8, 1)?,
+            cuheap::Device::<[u32]>::zeroed(queue, 8)?,
+        );
         let calls = |launch: &mut dyn FnMut()| {
             (0..4).for_each(|_| launch());
             let before = sim::total_calls();
@@ -37,7 +43,10 @@ fn a_launch_on_resident_data_makes_the_calls_of_one_on_a_box() {
             sim::total_calls() - before
         };
         let on_box = calls(&mut || add(queue, &mut boxed, 8, 1).unwrap());
-        assert_eq!(calls(&mut || add(queue, &mut unified, 8, 1).unwrap()), on_box);
+        assert_eq!(
+            calls(&mut || add(queue, &mut unified, 8, 1).unwrap()),
+            on_box
+        );
         Ok(())
     });
 }
@@ -82,8 +91,14 @@ fn a_halo_exchange_moves_only_the_halos() {
 
         // A column goes from one to the other without crossing the link.
         let column = |index| Rect::new(0..W, index..index + 1, W);
-        assert_eq!(bytes_moved(|| queue.copy_2d(a, column(3), b, column(0))), (0, 0));
-        assert_eq!(bytes_moved(|| queue.update_host_2d(b, column(0))), (0, 4 * W));
+        assert_eq!(
+            bytes_moved(|| queue.copy_2d(a, column(3), b, column(0))),
+            (0, 0)
+        );
+        assert_eq!(
+            bytes_moved(|| queue.update_host_2d(b, column(0))),
+            (0, 4 * W)
+        );
         let read = bytes_moved(|| Ok((0..W - 1).for_each(|row| assert_eq!(b[row * W], 31))));
         assert_eq!(read, (0, 0));
         Ok(())
@@ -102,7 +117,10 @@ fn indexing_reads_ahead_in_any_order() {
                 add(queue, &mut data, N, 1)
             });
             assert!(pass.downloaded.calls < 50, "{pass:?}");
-            assert_eq!((pass.downloaded.bytes, pass.uploaded.bytes), (4 * N as u64, 4 * N as u64));
+            assert_eq!(
+                (pass.downloaded.bytes, pass.uploaded.bytes),
+                (4 * N as u64, 4 * N as u64)
+            );
             assert!(data.iter().all(|&n| n == 7));
         }
         Ok(())

@@ -60,7 +60,10 @@ pub fn moved(body: impl FnOnce() -> Result<()>) -> UnifiedStats {
 /// The bytes that went up and down during `body`.
 pub fn bytes_moved(body: impl FnOnce() -> Result<()>) -> (usize, usize) {
     let moved = moved(body);
-    (moved.uploaded.bytes as usize, moved.downloaded.bytes as usize)
+    (
+        moved.uploaded.bytes as usize,
+        moved.downloaded.bytes as usize,
+    )
 }
 
 /// The numbers of `range`.
@@ -73,7 +76,11 @@ pub fn counting(range: Range<usize>) -> Vec<u32> {
 pub fn add(queue: &Queue, data: &mut impl Output, len: usize, value: u32) -> Result<()> {
     let kernel = kernels::load(queue.context(), "add_u32");
     // SAFETY: the tests pass at least `len` of `u32`.
-    unsafe { (queue.launch(&kernel).arg(len).arg(value)).read_write(data).run(GRID) }
+    unsafe {
+        (queue.launch(&kernel).arg(len).arg(value))
+            .read_write(data)
+            .run(GRID)
+    }
 }
 
 /// `data[..len] = value`, where `len` is all of it.
@@ -81,7 +88,14 @@ pub fn add(queue: &Queue, data: &mut impl Output, len: usize, value: u32) -> Res
 pub fn fill(queue: &Queue, data: &mut impl Output, len: usize, value: u32) -> Result<()> {
     let kernel = kernels::load(queue.context(), "fill_u32");
     // SAFETY: the tests pass `len` of `u32`.
-    unsafe { queue.launch(&kernel).arg(len).arg(value).write(data).run(GRID) }
+    unsafe {
+        queue
+            .launch(&kernel)
+            .arg(len)
+            .arg(value)
+            .write(data)
+            .run(GRID)
+    }
 }
 
 /// `y[..len] += x[..len]`.
@@ -89,7 +103,14 @@ pub fn fill(queue: &Queue, data: &mut impl Output, len: usize, value: u32) -> Re
 pub fn accumulate(queue: &Queue, x: &impl Input, y: &mut impl Output, len: usize) -> Result<()> {
     let kernel = kernels::load(queue.context(), "accumulate_u32");
     // SAFETY: the tests pass at least `len` of `u32` in each.
-    unsafe { queue.launch(&kernel).arg(len).read(x).read_write(y).run(GRID) }
+    unsafe {
+        queue
+            .launch(&kernel)
+            .arg(len)
+            .read(x)
+            .read_write(y)
+            .run(GRID)
+    }
 }
 
 /// `len` elements of `value` that only the GPU has.

@@ -12,11 +12,17 @@ const N: usize = 50_000;
 fn a_copy_takes_the_side_that_is_current() {
     alone(&[], |queue| {
         let (on_host, mut resident) = (Unified::from(counting(0..N)), on_gpu(queue, N, 7)?);
-        let (mut boxed, mut pinned) = (Device::<[u32]>::zeroed(queue, N)?, Pinned::<[u32]>::zeroed(N));
+        let (mut boxed, mut pinned) = (
+            Device::<[u32]>::zeroed(queue, N)?,
+            Pinned::<[u32]>::zeroed(N),
+        );
         let own_moves = bytes_moved(|| {
             assert_eq!(queue.path(&resident, &pinned)?, Path::Pinned);
             queue.copy_async(&resident, &mut pinned)?;
-            assert_eq!((queue.last_path(), &pinned[..]), (Some(Path::Pinned), &[7; N][..]));
+            assert_eq!(
+                (queue.last_path(), &pinned[..]),
+                (Some(Path::Pinned), &[7; N][..])
+            );
             assert_eq!(queue.path(&on_host, &pinned)?, Path::HostToHost);
             assert_eq!(queue.download(&on_host)?, counting(0..N));
             assert_eq!(queue.last_path(), Some(Path::HostToHost));
@@ -25,7 +31,10 @@ fn a_copy_takes_the_side_that_is_current() {
             queue.copy(&boxed, &mut resident)?;
             assert_eq!(queue.last_path(), Some(Path::SameGpu));
             queue.gather([(1, &[9u32][..]), (3, &[8][..])], &mut resident)?;
-            assert_eq!(queue.download(&queue.upload(&resident.view(..5))?)?, [0, 9, 2, 8, 4]);
+            assert_eq!(
+                queue.download(&queue.upload(&resident.view(..5))?)?,
+                [0, 9, 2, 8, 4]
+            );
             Ok(())
         });
         assert_eq!(own_moves, (0, 0));

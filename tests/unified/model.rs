@@ -62,10 +62,22 @@ impl<'a> Player<'a> {
         let len = self.len(LONGEST);
         let model = self.values(len);
         match self.random.u8(..4) {
-            0 => Pair { real: Unified::zeroed(len), model: vec![0; len] },
-            1 => Pair { real: Unified::from_slice(&model), model },
-            2 => Pair { real: Unified::from_fn(len, |index| model[index]), model },
-            _ => Pair { real: model.clone().into(), model },
+            0 => Pair {
+                real: Unified::zeroed(len),
+                model: vec![0; len],
+            },
+            1 => Pair {
+                real: Unified::from_slice(&model),
+                model,
+            },
+            2 => Pair {
+                real: Unified::from_fn(len, |index| model[index]),
+                model,
+            },
+            _ => Pair {
+                real: model.clone().into(),
+                model,
+            },
         }
     }
 
@@ -73,7 +85,9 @@ impl<'a> Player<'a> {
         let mut pairs: Vec<_> = (0..4).map(|_| self.pair()).collect();
         for _ in 0..STEPS {
             self.random.shuffle(&mut pairs);
-            let [target, source, ..] = &mut pairs[..] else { unreachable!() };
+            let [target, source, ..] = &mut pairs[..] else {
+                unreachable!()
+            };
             match self.random.u8(..10) {
                 0..4 => self.on_host(target, source),
                 _ => self.on_gpu(target, source),
@@ -128,7 +142,10 @@ impl<'a> Player<'a> {
             9 => *target = self.pair(),
             10 => {
                 // Other buffers come and go while both sorts of reference are alive.
-                let (exclusive, shared) = (&mut real[range.clone()], &source.real[..source.model.len() / 2]);
+                let (exclusive, shared) = (
+                    &mut real[range.clone()],
+                    &source.real[..source.model.len() / 2],
+                );
                 let evicted = Device::<[u32]>::unwritten(self.queue(), 2 * LONGEST_RANGE);
                 assert!(evicted.is_ok() || self.has_faults || self.has_company);
                 exclusive.fill(value);
@@ -144,7 +161,11 @@ impl<'a> Player<'a> {
     fn share_between_threads(&mut self, shared: &Pair) {
         thread::scope(|scope| {
             for _ in 0..3 {
-                let mut player = Player { random: self.random.fork(), has_company: true, ..*self };
+                let mut player = Player {
+                    random: self.random.fork(),
+                    has_company: true,
+                    ..*self
+                };
                 scope.spawn(move || {
                     let (mut own, mut kept) = (player.pair(), Vec::new());
                     for _ in 0..4 {
@@ -154,15 +175,25 @@ impl<'a> Player<'a> {
                         player.on_gpu(&mut own, shared);
                     }
                     assert!(own.real[..] == own.model[..]);
-                    assert!(kept.into_iter().all(|(part, range)| *part == shared.model[range]));
+                    assert!(
+                        kept.into_iter()
+                            .all(|(part, range)| *part == shared.model[range])
+                    );
                 });
             }
         });
     }
 
     fn on_gpu(&mut self, target: &mut Pair, source: &Pair) {
-        let len = self.len(LONGEST_RANGE.min(target.model.len()).min(source.model.len()));
-        let (to, from) = (self.range(target.model.len(), len), self.range(source.model.len(), len));
+        let len = self.len(
+            LONGEST_RANGE
+                .min(target.model.len())
+                .min(source.model.len()),
+        );
+        let (to, from) = (
+            self.range(target.model.len(), len),
+            self.range(source.model.len(), len),
+        );
         let (queue, value) = (self.queue(), self.random.u32(..));
         if self.random.u8(..16) == 0 {
             kernels::stall(queue.stream(), Duration::from_micros(500));
@@ -190,7 +221,13 @@ impl<'a> Player<'a> {
             }
             4 => {
                 let starts = (0..len.saturating_sub(40)).step_by(len / 9 + 50);
-                let pieces: Vec<_> = starts.map(|src| Piece { src, dst: src + 7, len: 30 }).collect();
+                let pieces: Vec<_> = starts
+                    .map(|src| Piece {
+                        src,
+                        dst: src + 7,
+                        len: 30,
+                    })
+                    .collect();
                 for &Piece { src, dst, len } in &pieces {
                     expected[dst..dst + len].copy_from_slice(&x_model[src..src + len]);
                 }
@@ -214,7 +251,10 @@ impl<'a> Player<'a> {
             }
             8 => {
                 // A cycle, which fetching ahead can learn.
-                let starts = (0..source.model.len() / 8000 * 8000).step_by(8000).cycle().take(30);
+                let starts = (0..source.model.len() / 8000 * 8000)
+                    .step_by(8000)
+                    .cycle()
+                    .take(30);
                 let len = len.min(8000);
                 let mut starts = starts.take(if fault.is_some() { 1 } else { 30 });
                 starts.try_for_each(|start| {
@@ -248,7 +288,11 @@ fn number(name: &str, default: u64) -> u64 {
 #[track_caller]
 fn play(variables: &[(&str, &str)], gpus: usize, threads: u64, has_faults: bool) {
     alone(variables, |first| {
-        let mut queues = vec![first.clone(), first.sibling()?, first.context().default_stream().into()];
+        let mut queues = vec![
+            first.clone(),
+            first.sibling()?,
+            first.context().default_stream().into(),
+        ];
         queues.extend((1..gpus).map(queue));
         let (seed, queues) = (number("SEED", 1) << 32, &queues[..]);
         for case in 0..number("CASES", 6) {
@@ -258,13 +302,25 @@ fn play(variables: &[(&str, &str)], gpus: usize, threads: u64, has_faults: bool)
             }
             thread::scope(|scope| {
                 for thread in 0..threads {
-                    let (random, has_company) = (Rng::with_seed(seed + case * threads + thread), threads > 1);
-                    scope.spawn(move || Player { random, queues, has_faults, has_company }.play());
+                    let (random, has_company) =
+                        (Rng::with_seed(seed + case * threads + thread), threads > 1);
+                    scope.spawn(move || {
+                        Player {
+                            random,
+                            queues,
+                            has_faults,
+                            has_company,
+                        }
+                        .play()
+                    });
                 }
             });
         }
         let stats = cuheap::stats();
-        assert_eq!((stats.unified().resident, stats.kind(Kind::Device).live), (0, 0));
+        assert_eq!(
+            (stats.unified().resident, stats.kind(Kind::Device).live),
+            (0, 0)
+        );
         if let Some(limit) = cuheap::settings().device_limit() {
             assert!(stats.kind(Kind::Device).peak <= gpus * limit, "{stats}");
             assert!(stats.unified().written_back.calls > 0, "{stats}");

@@ -22,9 +22,17 @@ struct Blocks {
 
 impl Blocks {
     fn new(count: usize, are_views: bool) -> Self {
-        let (buffers, len) = if are_views { (1, count * N) } else { (count, N) };
+        let (buffers, len) = if are_views {
+            (1, count * N)
+        } else {
+            (count, N)
+        };
         let buffers = (0..buffers).map(|_| vec![1; len].into()).collect();
-        Self { buffers, count, sum: Unified::zeroed(1) }
+        Self {
+            buffers,
+            count,
+            sum: Unified::zeroed(1),
+        }
     }
 
     fn visit(&mut self, queue: &Queue, index: usize, writes: bool) -> Result<()> {
@@ -47,24 +55,33 @@ impl Blocks {
 fn a_cycle_moves_what_does_not_fit_from_its_third_pass() {
     limited(LIMIT, |queue| {
         for count in [48, 35] {
-            for (are_views, writes) in [(false, false), (false, true), (true, false), (true, true)] {
+            for (are_views, writes) in [(false, false), (false, true), (true, false), (true, true)]
+            {
                 let mut blocks = Blocks::new(count, are_views);
                 for pass in 1..=5 {
                     let moved = moved(|| blocks.sweep(queue, writes));
-                    let case = format!("{count} blocks, {are_views}, {writes}, pass {pass}: {moved:?}");
+                    let case =
+                        format!("{count} blocks, {are_views}, {writes}, pass {pass}: {moved:?}");
                     // Three blocks' room goes to those that pass through, or to the sum. One more block
                     // may be fetched for the next pass.
                     let most = (count - ROOM + 3 + usize::from(pass == 3)) as u64 * BLOCK;
                     assert!(moved.resident <= ROOM * BLOCK as usize, "{case}");
                     if pass >= 3 {
                         assert!(moved.uploaded.bytes <= most, "{case}");
-                        assert!(moved.downloaded.bytes <= if writes { most } else { 0 }, "{case}");
+                        assert!(
+                            moved.downloaded.bytes <= if writes { most } else { 0 },
+                            "{case}"
+                        );
                     }
                     if pass >= 4 {
                         assert_eq!(moved.fetched_ahead, moved.uploaded, "{case}");
                     }
                 }
-                let (value, sum) = if writes { (6, 0) } else { (1, 5 * count as u32) };
+                let (value, sum) = if writes {
+                    (6, 0)
+                } else {
+                    (1, 5 * count as u32)
+                };
                 assert!(blocks.buffers.iter().flatten().all(|&n| n == value));
                 assert_eq!(blocks.sum[0], sum);
             }
@@ -81,15 +98,20 @@ fn the_moves_are_spread_pinned_and_wait_for_nothing() {
         queue.synchronize()?;
         profile::start();
         let gate = Gate::on(queue.stream());
-        let fetches: Vec<_> = (0..48).map(|index| moved(|| blocks.visit(queue, index, true)).uploaded.calls).collect();
+        let fetches: Vec<_> = (0..48)
+            .map(|index| moved(|| blocks.visit(queue, index, true)).uploaded.calls)
+            .collect();
         assert!(gate.is_shut());
         drop(gate);
         let is_even = |six: &[u64]| (1..=3).contains(&six.iter().sum::<u64>());
         assert!(fetches.windows(6).all(is_even), "{fetches:?}");
         let report = profile::take();
         let copies = report.entries.iter().filter(|entry| entry.route.is_some());
-        let copies: Vec<_> = copies.map(|entry| (entry.cause, entry.path.clone())).collect();
-        let expected = [Cause::FetchAhead, Cause::Eviction].map(|cause| (cause, Path::Pinned.to_string()));
+        let copies: Vec<_> = copies
+            .map(|entry| (entry.cause, entry.path.clone()))
+            .collect();
+        let expected =
+            [Cause::FetchAhead, Cause::Eviction].map(|cause| (cause, Path::Pinned.to_string()));
         assert_eq!(copies, expected, "{report}");
         Ok(())
     });
@@ -103,7 +125,12 @@ fn a_new_working_set_wins_its_place() {
             (0..5).try_for_each(|_| old.sweep(queue, true))?;
             (0..3).try_for_each(|_| new.sweep(queue, true))?;
             let fourth = moved(|| new.sweep(queue, true));
-            assert!(fourth.uploaded.calls <= most, "{} to {}: {fourth:?}", old.count, new.count);
+            assert!(
+                fourth.uploaded.calls <= most,
+                "{} to {}: {fourth:?}",
+                old.count,
+                new.count
+            );
         }
         Ok(())
     });
@@ -114,7 +141,11 @@ fn what_is_used_often_stays_beside_a_cycle() {
     limited(LIMIT, |queue| {
         let (mut cycle, mut hot) = (Blocks::new(64, false), Blocks::new(8, false));
         let mut pass = || {
-            (0..64).try_for_each(|index| cycle.visit(queue, index, false).and(hot.visit(queue, index % 8, true)))
+            (0..64).try_for_each(|index| {
+                cycle
+                    .visit(queue, index, false)
+                    .and(hot.visit(queue, index % 8, true))
+            })
         };
         (0..4).try_for_each(|_| pass())?;
         let fifth = moved(pass);

@@ -1,9 +1,10 @@
 //! Boxes and mirrors that are lent to cudarc.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, DevicePtrMut, DeviceSlice, DriverError, PushKernelArg,
     SyncOnDrop,
@@ -67,6 +68,21 @@ fn capturing_cudarcs_copy_of_a_box_fails_and_leaves_the_box_usable() {
         assert_all(&queue.download(to).unwrap(), 2);
         queue.copy(from, &mut pinned).unwrap();
         assert_all(&pinned, 1);
+    });
+}
+
+#[test]
+fn capturing_a_launch_fails_though_the_box_became_its_argument_before_the_capture() {
+    alone(|queue| {
+        let (stream, len) = (queue.stream(), LEN as u64);
+        let kernel = kernels::load(stream.context(), "add_u32");
+        let mut words = Device::from_slice(&queue, &[1u32; LEN]).unwrap();
+        let mut launch = stream.launch_builder(&kernel);
+        launch.arg(&len).arg(&10u32).arg(&mut words);
+        // SAFETY: the kernel takes a length, a word and a pointer, and the box has `LEN` words.
+        let graph = capture(stream, || _ = unsafe { launch.launch(ONE_BLOCK) });
+        assert!(graph.is_err(), "a graph could use the box after its drop");
+        assert_all(&queue.download(&words).unwrap(), 1);
     });
 }
 
@@ -171,5 +187,50 @@ fn a_mirror_outlasts_a_launch_though_it_was_updated_after_it_became_an_argument(
     opened_beside_default(|opened, default| {
         check(&opened, &default);
         check(&opened, queue().stream());
+    });
+}
+
+#[test]
+fn a_launch_on_a_new_threads_stream_follows_that_of_a_thread_which_has_ended() {
+    opened_beside_default(|queue, default| {
+        let stream = &default.context().per_thread_stream();
+        let [ones, mut words, mut sum] =
+            [1u32, 10, 0].map(|it| Device::from_slice(&queue, &[it; LEN]).unwrap());
+        let stall_long = || kernels::stall(stream, 10 * BRIEF);
+        // The C library gives the second thread the stack, and so the `pthread_t`, of the first.
+        elsewhere(|| accumulate_late!(stream, &ones, &mut words, stall_long()));
+        elsewhere(|| accumulate_late!(stream, &mut words, &mut sum));
+        assert_all(&queue.download(&sum).unwrap(), 11);
+    });
+}
+
+/// As `CudaContext::new_non_primary`, which cudarc has only for some versions of CUDA.
+fn non_primary_context() -> Arc<CudaContext> {
+    type Create = extern "C" fn(&mut sys::CUcontext, u32, sys::CUdevice) -> u32;
+    let mut handle = std::ptr::null_mut();
+    // SAFETY: this is the call's type, and the driver stays loaded.
+    let create = unsafe { sys::culib().get::<Create>(b"cuCtxCreate_v2") };
+    assert_eq!(create.unwrap()(&mut handle, 0, 0), 0);
+    // SAFETY: the context is new, and of GPU 0.
+    unsafe { CudaContext::from_raw_context(0, 0, handle) }.unwrap()
+}
+
+#[test]
+fn a_write_to_a_box_never_overtakes_cudarcs_copy_of_it_in_a_context_that_has_no_queue() {
+    opened_beside_default(|queue, _| {
+        let mut boxed = Device::from_slice(&queue, &[1u32; LEN]).unwrap();
+        let stream = non_primary_context().new_stream().unwrap();
+        let mut copy = stream.alloc_zeros::<u32>(LEN).unwrap();
+        let gate = Gate::on(&stream);
+        // Only a queue can keep such a context alive, so the box may refuse the copy.
+        let copying = AssertUnwindSafe(|| stream.memcpy_dtod(&boxed, &mut copy).unwrap());
+        if let Err(refusal) = catch_unwind(copying) {
+            let message = refusal.downcast::<String>().unwrap();
+            return assert!(message.contains("make a `Queue` on it"), "{message}");
+        }
+        queue.copy(&[2; LEN], &mut boxed).unwrap();
+        std::thread::sleep(5 * BRIEF);
+        drop(gate);
+        assert_all(&stream.clone_dtoh(&copy).unwrap(), 1);
     });
 }

@@ -1,10 +1,10 @@
 //! Whole offloads of large pageable data: implicit copies, updates and a pipeline.
 
 use anyhow::{Result, ensure};
+use cuheap::Device;
 use cuheap::bytemuck::cast_slice_mut;
 use cuheap::clause::{copy_in, present};
 use cuheap::cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
-use cuheap::Device;
 use cuheap_support::kernels;
 use rayon::prelude::*;
 use tempfile::NamedTempFile;
