@@ -122,7 +122,7 @@ impl<'s> Call<'s> {
         for range in ranges {
             match &range.tracker {
                 Tracker::Borrowed => {}
-                Tracker::Unified(_) => unreachable!("such a range is given a place first"),
+                Tracker::Unified(_) => assert_eq!(range.size, 0, "it must be given a place first"),
                 Tracker::HostBox(uses) | Tracker::DeviceBox(uses, _) => {
                     uses.order(self.stream, range.bytes(), range.access)?;
                 }

@@ -26,7 +26,9 @@ fn is_refusal<T>(outcome: &Result<T>) -> bool {
 
 /// Allocates `size` bytes in the order of `stream`, whose context must be current, by every means.
 pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
-    let mut outcome = allocate_within(stream, size, &[Depth::Finished, Depth::Caches]);
+    // With no pools, the caller would have to wait for the work on a dropped block.
+    let takes_over = pool::is_stream_ordered(stream.gpu());
+    let mut outcome = allocate_within(stream, size, &[Depth::Finished, Depth::Caches], takes_over);
     if is_refusal(&outcome)
         && let Some(evict) = EVICTOR.get()
         && size <= budget::ceiling(stream.gpu())?
@@ -38,10 +40,15 @@ pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
 
 /// As [`allocate`], from what is free or has been dropped.
 pub(super) fn allocate_what_is_free(stream: &Stream, size: usize) -> Result<u64> {
-    allocate_within(stream, size, &[Depth::Finished])
+    allocate_within(stream, size, &[Depth::Finished], true)
 }
 
-fn allocate_within(stream: &Stream, size: usize, depths: &[Depth]) -> Result<u64> {
+fn allocate_within(
+    stream: &Stream,
+    size: usize,
+    depths: &[Depth],
+    takes_over: bool,
+) -> Result<u64> {
     let (gpu, mut depths) = (stream.gpu(), depths.iter());
     let request = |depth| Request {
         kind: Some(Kind::Device),
@@ -56,7 +63,7 @@ fn allocate_within(stream: &Stream, size: usize, depths: &[Depth]) -> Result<u64
         }
         if let Some(&depth) = depths.next() {
             reclaim::run(request(depth));
-        } else if !pool::is_stream_ordered(gpu) || !take_over(stream, &request(Depth::Finished))? {
+        } else if !takes_over || !take_over(stream, &request(Depth::Finished))? {
             // The watcher may have freed a block since the refusal.
             return budget::allocate(stream, size);
         }

@@ -112,6 +112,7 @@ impl Search<'_> {
             {
                 Outcome::Evicted => {
                     pager.has_evicted.store(true, Relaxed);
+                    (self.newcomer).inspect(|newcomer| newcomer.note_victim(&history, self.wish));
                     return Ok(Outcome::Evicted);
                 }
                 Outcome::Busy => outcome = Outcome::Busy,

@@ -103,15 +103,19 @@ impl<'a, T: Pod> Part<'a, T> {
         }
     }
 
+    /// As [`reach`](Self::reach), for one element. Where the part is the whole buffer, one comparison
+    /// shows that the element is both there and ready.
     #[inline]
     #[track_caller]
-    fn at(self, index: usize) -> Self {
-        let len = self.len;
-        assert!(
-            index < len,
-            "index out of bounds: the len is {len} but the index is {index}"
-        );
-        Self::new(self.buffer, self.start + index, 1)
+    fn element(self, index: usize, access: Access, is_whole: bool) -> *mut T {
+        let element = Self::new(self.buffer, self.start.wrapping_add(index), 1);
+        if (!is_whole && index >= self.len) || element.start >= self.window(access).prefix() {
+            if index >= self.len {
+                out_of_bounds(index, self.len);
+            }
+            Self::reach_slowly(self.buffer, element.start, 1, access);
+        }
+        element.address().cast()
     }
 
     #[inline]
@@ -132,8 +136,16 @@ impl<'a, T: Pod> Part<'a, T> {
     }
 }
 
+/// Out of line, since formatting the index would keep it in memory throughout a loop.
+#[cold]
+#[inline(never)]
+#[track_caller]
+fn out_of_bounds(index: usize, len: usize) -> ! {
+    panic!("index out of bounds: the len is {len} but the index is {index}")
+}
+
 macro_rules! readable {
-    ($($type:ty),*) => {$(
+    ($($type:ty: $is_whole:literal),*) => {$(
         impl<T: Pod> Deref for $type {
             type Target = [T];
 
@@ -157,7 +169,8 @@ macro_rules! readable {
             #[inline]
             #[track_caller]
             fn index(&self, index: usize) -> &T {
-                &self.part().at(index).slice()[0]
+                // SAFETY: the element is ready, and stays unwritten while `self` is borrowed.
+                unsafe { &*self.part().element(index, Access::Read, $is_whole) }
             }
         }
 
@@ -166,7 +179,7 @@ macro_rules! readable {
 }
 
 macro_rules! writable {
-    ($($type:ty),*) => {$(
+    ($($type:ty: $is_whole:literal),*) => {$(
         impl<T: Pod> DerefMut for $type {
             #[inline]
             #[track_caller]
@@ -187,8 +200,8 @@ macro_rules! writable {
             #[inline]
             #[track_caller]
             fn index_mut(&mut self, index: usize) -> &mut T {
-                // SAFETY: `self` is borrowed exclusively.
-                unsafe { &mut self.part().at(index).slice_mut()[0] }
+                // SAFETY: the element is ready, and `self` is borrowed exclusively.
+                unsafe { &mut *self.part().element(index, Access::Write, $is_whole) }
             }
         }
 
@@ -233,8 +246,8 @@ macro_rules! index_mut_by_range {
     )*};
 }
 
-readable!(Unified<[T]>, UnifiedView<'_, T>, UnifiedViewMut<'_, T>);
-writable!(Unified<[T]>, UnifiedViewMut<'_, T>);
+readable!(Unified<[T]>: true, UnifiedView<'_, T>: false, UnifiedViewMut<'_, T>: false);
+writable!(Unified<[T]>: true, UnifiedViewMut<'_, T>: false);
 
 impl<T: Pod> Deref for Unified<T> {
     type Target = T;

@@ -31,6 +31,8 @@ pub(super) struct History {
     pub(super) span: Span,
     rank: u64,
     is_hot: AtomicBool,
+    /// Whether it came back at the cost of another range of the working set.
+    is_passing: AtomicBool,
     /// By the pager's clock; 0 for never.
     last_use: AtomicU64,
     /// The pager's `fetched` at its latest use or fetch.
@@ -43,6 +45,16 @@ pub(super) struct History {
     is_read: AtomicBool,
     /// The fetched range that was used after it last time.
     next: Mutex<Weak<History>>,
+}
+
+impl History {
+    /// Notes that `victim` gave way to this range's `wish`.
+    pub(super) fn note_victim(&self, victim: &History, wish: Wish) {
+        let is_back = self.last_use.load(Relaxed) > 0;
+        let was_in_working_set = victim.last_use.load(Relaxed) >= wish.stale_before;
+        self.is_passing
+            .store(is_back && was_in_working_set, Relaxed);
+    }
 }
 
 /// The histories of one buffer, by GPU and span.
@@ -64,6 +76,7 @@ impl Histories {
             span,
             rank: pager.ranked.fetch_add(1, Relaxed).wrapping_mul(GOLDEN),
             is_hot: false.into(),
+            is_passing: false.into(),
             last_use: 0.into(),
             fetched_then: 0.into(),
             is_fresh: false.into(),
@@ -93,6 +106,10 @@ pub(super) struct Wish {
 enum Standing {
     Stale {
         last_use: u64,
+    },
+    /// These go before lower ranks, so that each pass of a cycle repeats the one before.
+    Passing {
+        rank: u64,
     },
     Ranked {
         is_hot: bool,
@@ -193,6 +210,7 @@ impl Pager {
     }
 
     pub(super) fn list(&'static self, history: Arc<History>) -> Listing {
+        history.is_passing.store(false, Relaxed);
         let (key, mut listed) = (Arc::as_ptr(&history).addr(), lock(&self.listed));
         listed.entry(key).or_insert_with(|| (history.clone(), 0)).1 += 1;
         Listing {
@@ -269,7 +287,10 @@ impl Pager {
                 Standing::InUse { fetched_then, rank }
             } else {
                 let is_hot = history.is_hot.load(Relaxed);
-                Standing::Ranked { is_hot, rank }
+                match history.is_passing.load(Relaxed) && !is_hot {
+                    true => Standing::Passing { rank },
+                    false => Standing::Ranked { is_hot, rank },
+                }
             }
         };
         let mut all: Vec<_> = (lock(&self.listed).values())

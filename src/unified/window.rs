@@ -12,7 +12,7 @@ const UNIT: u64 = 256;
 /// either, which is as true: bytes leave a window only under an exclusive borrow.
 #[derive(Default)]
 pub(super) struct Window {
-    /// A number of leading elements. It serves as the bounds check too.
+    /// A number of leading elements. It never passes the length, so it can serve as the bounds check.
     prefix: AtomicUsize,
     middle: AtomicU64,
 }

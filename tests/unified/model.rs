@@ -140,14 +140,15 @@ impl<'a> Player<'a> {
             }
             8 => assert!(real.evict().is_ok() || self.has_faults),
             9 => *target = self.pair(),
-            10 => {
+            // A box cannot be evicted, so it would rightly leave other threads no room.
+            10 if !self.has_company => {
                 // Other buffers come and go while both sorts of reference are alive.
                 let (exclusive, shared) = (
                     &mut real[range.clone()],
                     &source.real[..source.model.len() / 2],
                 );
                 let evicted = Device::<[u32]>::unwritten(self.queue(), 2 * LONGEST_RANGE);
-                assert!(evicted.is_ok() || self.has_faults || self.has_company);
+                assert!(evicted.is_ok() || self.has_faults);
                 exclusive.fill(value);
                 model[range].fill(value);
                 assert!(source.model.starts_with(shared));
@@ -357,4 +358,15 @@ fn on_two_gpus() {
 #[test]
 fn while_driver_calls_fail() {
     play(&[LIMIT, ("CUHEAP_SIM_GPUS", "2")], 2, 1, true);
+}
+
+#[test]
+fn on_gpus_with_no_pools_and_on_peers() {
+    play(&[LIMIT, ("CUHEAP_SIM_POOLS", "0")], 1, 2, false);
+    play(
+        &[LIMIT, ("CUHEAP_SIM_GPUS", "2"), ("CUHEAP_SIM_PEERS", "1")],
+        2,
+        1,
+        false,
+    );
 }

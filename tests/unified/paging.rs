@@ -1,8 +1,8 @@
 //! How much moves when a program's data is larger than the limit.
 
 use cuheap::profile::{self, Cause};
-use cuheap::{Path, Queue, Result, Unified};
-use cuheap_support::Gate;
+use cuheap::{Kind, Path, Queue, Result, Unified};
+use cuheap_support::{Gate, on_simulator};
 
 use crate::common::*;
 
@@ -73,6 +73,10 @@ fn a_cycle_moves_what_does_not_fit_from_its_third_pass() {
                             "{case}"
                         );
                     }
+                    if pass >= 3 && on_simulator() {
+                        let reserved = cuheap::stats().kind(Kind::Device).reserved;
+                        assert!(reserved <= ROOM * BLOCK as usize, "{reserved}, {case}");
+                    }
                     if pass >= 4 {
                         assert_eq!(moved.fetched_ahead, moved.uploaded, "{case}");
                     }
@@ -84,6 +88,7 @@ fn a_cycle_moves_what_does_not_fit_from_its_third_pass() {
                 };
                 assert!(blocks.buffers.iter().flatten().all(|&n| n == value));
                 assert_eq!(blocks.sum[0], sum);
+                queue.synchronize()?;
             }
         }
         Ok(())
