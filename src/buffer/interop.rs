@@ -49,7 +49,7 @@ fn lend_to_builder<'a>(range: ByteRange<'a>, builder: &mut LaunchArgs<'a>) {
 /// If that is of another context than the stream which copies, `memcpy_dtod` asks for the address on
 /// behalf of the wrong stream, and the box would not learn of the copy. It has just made the copying
 /// stream's context current, so the answer is a stream of that context.
-fn nominal_stream(range: ByteRange<'_>) -> &Arc<CudaStream> {
+pub(crate) fn nominal_stream(range: ByteRange<'_>) -> &Arc<CudaStream> {
     let refuse = |error| panic!("this box cannot be given to cudarc: {error}");
     let current = Gpu::current().map(|gpu| gpu.unwrap_or_else(refuse));
     match (range.tracker, current) {

@@ -208,6 +208,19 @@ fn free_unpooled(gpu: &Gpu) {
     }
 }
 
+/// The pool that the blocks of `gpu`, which has pools, come from.
+pub(super) fn in_use(gpu: &Gpu) -> Result<sys::CUmemoryPool> {
+    let own = POOLS.get(gpu).filter(|pools| pools.own_works.load(Relaxed));
+    if let Some(own) = own.and_then(|pools| pools.own) {
+        return Ok(own as sys::CUmemoryPool);
+    }
+    let mut pool = ptr::null_mut();
+    // SAFETY: `pool` is valid for writing.
+    unsafe { sys::cuDeviceGetMemPool(&mut pool, gpu.context().cu_device()) }
+        .named("cuDeviceGetMemPool")
+        .map(|()| pool)
+}
+
 /// Whether blocks of `gpu` are allocated and freed in the order of a stream.
 pub(super) fn is_stream_ordered(gpu: &Gpu) -> bool {
     gpu.context().has_async_alloc()
