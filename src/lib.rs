@@ -73,7 +73,7 @@ pub use heap::{
 };
 pub use offload::{InFlight, Launch, clause};
 pub use profile::path::Path;
-pub use queue::{FileLoad, Piece, Rect, Transfer, TransferScope};
+pub use queue::{FileLoad, FileSave, Piece, Rect, Transfer, TransferScope};
 pub use registry::lookup;
 pub use unified::{Unified, UnifiedView, UnifiedViewMut};
 

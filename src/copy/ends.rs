@@ -28,13 +28,13 @@ pub(crate) trait UnifiedEnds: Sync {
     /// The path of such a copy's own bytes, as things stand.
     fn path(&self, queue: &Queue, ends: [ByteRange; 2]) -> Result<Path>;
 
-    /// Calls `fill`, which overwrites `ranges`, with such ranges placed on the queue's GPU.
-    fn overwrite(
+    /// Calls `work` with such ranges placed on the queue's GPU. It overwrites those that it may write.
+    fn on_gpu(
         &self,
         queue: &Queue,
         call: &Call,
         ranges: &[ByteRange],
-        fill: &mut dyn FnMut(&[ByteRange]) -> Result<()>,
+        work: &mut dyn FnMut(&[ByteRange]) -> Result<()>,
     ) -> Result<()>;
 
     /// Starts a move of such a range to the queue's GPU, or else to the host.

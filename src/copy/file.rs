@@ -1,101 +1,152 @@
-//! Ranges of a file to device memory, in one pipeline.
+//! Ranges of a file to or from device memory, in one pipeline.
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 
 use super::dma;
 use super::plan::require_own;
 use super::queue::Queue;
 use super::shape::{Direction, Run, Shape, Tape};
-use super::staging::{self, Flow};
+use super::staging::{self, Flow, Sink};
 use crate::counters::TRANSFERS;
-use crate::gpu::{Bound, ByteRange, Call, Ending, Stream, Work};
+use crate::gpu::{Bound, ByteRange, Call, Ending, Gpu, Stream, Work};
 use crate::profile::Activity;
 use crate::{Error, ErrorKind, Path, Result};
 
-impl Queue {
-    /// Fills each of `ranges` from its place in `offsets`, and waits. `progress` gets the bytes that
-    /// have arrived and their total.
-    pub(crate) fn load_ranges(
-        &self,
-        call: &Call,
-        file: &File,
-        (offsets, ranges): (&[u64], &[ByteRange]),
-        progress: &mut dyn FnMut(u64, u64),
-    ) -> Result<()> {
-        let gpu = call.stream().gpu();
-        let metadata = file.metadata().map_err(staging::unreadable)?;
-        // A device's length is not in its metadata; there, the read itself finds the end.
-        let available = match metadata.is_file() {
-            true => metadata.len(),
-            false => i64::MAX as u64,
-        };
-        let mut runs = Vec::with_capacity(ranges.len());
-        for (index, (&offset, range)) in offsets.iter().zip(ranges).enumerate() {
-            let Some(holder) = range.gpu(gpu) else {
-                let message = format_args!("the destination of range {index} is not device memory");
-                return Err(Error::new(ErrorKind::InvalidArgument, message));
-            };
-            require_own(gpu, holder)?;
-            let (src, dst, len) = (offset, range.address, range.size);
-            if offset.saturating_add(len as u64) > available {
-                return Err(Error::new(
-                    ErrorKind::Io(io::ErrorKind::UnexpectedEof),
-                    format_args!(
-                        "range {index} needs {len} bytes at offset {offset}, but the file has only \
-                         {available}"
-                    ),
-                ));
+/// A copy between a file and device memory.
+pub(crate) struct FileCopy<'a> {
+    pub(crate) file: &'a File,
+    pub(crate) direction: Direction,
+    /// Where each range lies in the file.
+    pub(crate) offsets: &'a [u64],
+    /// It gets the bytes that have arrived, and their total.
+    pub(crate) progress: &'a mut dyn FnMut(u64, u64),
+}
+
+impl FileCopy<'_> {
+    /// Copies `ranges`, and waits.
+    pub(crate) fn run(&mut self, queue: &Queue, call: &Call, ranges: &[ByteRange]) -> Result<()> {
+        let runs = self.runs(call.stream().gpu(), ranges)?;
+        let sink;
+        let (flow, activity) = match self.direction {
+            Direction::Up => {
+                // It doubles the kernel's read-ahead, which a cold disk needs to keep busy.
+                // SAFETY: the call touches no memory.
+                unsafe {
+                    libc::posix_fadvise(self.file.as_raw_fd(), 0, 0, libc::POSIX_FADV_SEQUENTIAL)
+                };
+                (Flow::Load(self.file), Activity::Upload)
             }
-            runs.extend((len > 0).then_some(Run { src, dst, len }));
-        }
-        // In file order, so that the kernel's read-ahead works.
-        runs.sort_unstable_by_key(|run| run.src);
+            Direction::Down => {
+                sink =
+                    Sink::new(self.file, &written_ranges(&runs)?).map_err(staging::unwritable)?;
+                (Flow::Save(&sink), Activity::Download)
+            }
+        };
         let tape = Tape::new(Shape::Runs(runs.into()));
         let mut report = |done: usize| {
             // The callback may make another context current, and the guard undoes that.
             let _bound = Bound::keep_current();
-            progress(done as u64, tape.len() as u64);
+            (self.progress)(done as u64, tape.len() as u64);
         };
-        let load = |stream: &Stream| {
+        let copy = |stream: &Stream| {
             let mut path = Path::Pageable;
-            // SAFETY: the destinations are borrowed exclusively, and both ways wait for their copies.
+            // SAFETY: the ranges are borrowed for this direction, and both ways wait for their copies.
             unsafe {
-                if !staging::drive(stream, &tape, Flow::File(file), &mut report)? {
+                if !staging::drive(stream, &tape, flow, &mut report)? {
                     path = Path::NoStagingMemory;
-                    load_unstaged(stream, &tape, file, &mut report)?;
+                    copy_unstaged(stream, &tape, flow, &mut report)?;
                 }
             }
             TRANSFERS.record(path.route(), tape.len());
-            let note = self.note_copy(Activity::Upload, path, tape.len());
+            let note = queue.note_copy(activity, path, tape.len());
             let ending = Ending::Ended;
             Ok(Work { ending, note })
         };
-        call.submit(ranges, load).map(drop)
+        call.submit(ranges, copy).map(drop)
+    }
+
+    /// The runs of `ranges`, with offsets for host addresses. They are in the file's order, so that the
+    /// kernel's read-ahead works.
+    fn runs(&self, gpu: &'static Gpu, ranges: &[ByteRange]) -> Result<Vec<Run>> {
+        let metadata = self.file.metadata()?;
+        // A device's length is not in its metadata; there, the read itself finds the end.
+        let (available, kind, holds) = match self.direction {
+            Direction::Up if metadata.is_file() => {
+                (metadata.len(), io::ErrorKind::UnexpectedEof, "the file has")
+            }
+            _ => (
+                i64::MAX as u64,
+                io::ErrorKind::FileTooLarge,
+                "a file can have",
+            ),
+        };
+        let mut runs = Vec::with_capacity(ranges.len());
+        for (index, (&offset, range)) in self.offsets.iter().zip(ranges).enumerate() {
+            let Some(holder) = range.gpu(gpu) else {
+                let message = format_args!("range {index} is not device memory");
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            };
+            require_own(gpu, holder)?;
+            let (src, dst, len) = (range.address, range.address, range.size);
+            if offset.saturating_add(len as u64) > available {
+                return Err(Error::new(
+                    ErrorKind::Io(kind),
+                    format_args!(
+                        "range {index} needs {len} bytes at offset {offset}, but {holds} only \
+                         {available}"
+                    ),
+                ));
+            }
+            runs.extend((len > 0).then(|| Run { src, dst, len }.with_host(self.direction, offset)));
+        }
+        runs.sort_unstable_by_key(|run| run.host(self.direction));
+        Ok(runs)
     }
 }
 
+/// The parts of the file that `runs` write, with neighbours joined. They must not overlap.
+fn written_ranges(runs: &[Run]) -> Result<Vec<Range<u64>>> {
+    let mut ranges = Vec::<Range<u64>>::new();
+    for &Run { dst, len, .. } in runs {
+        match ranges.last_mut() {
+            Some(last) if last.end > dst => {
+                let message = format_args!("two ranges write byte {dst} of the file");
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
+            Some(last) if last.end == dst => last.end += len as u64,
+            _ => ranges.push(dst..dst + len as u64),
+        }
+    }
+    Ok(ranges)
+}
+
 /// # Safety
-/// The tape's destinations are device memory that is borrowed exclusively.
-unsafe fn load_unstaged(
+/// The tape's device memory is borrowed for the direction of `flow`.
+unsafe fn copy_unstaged(
     stream: &Stream,
     tape: &Tape,
-    file: &File,
+    flow: Flow,
     progress: &mut dyn FnMut(usize),
 ) -> Result<()> {
-    let mut buffer = vec![0; tape.len().min(4 << 20)];
+    let (mut buffer, direction) = (vec![0; tape.len().min(4 << 20)], flow.direction());
     for start in (0..tape.len()).step_by(buffer.len()) {
         let end = tape.len().min(start + buffer.len());
         let mut runs = Vec::new();
         tape.for_each_run(start..end, |_, run| runs.push(run));
         for run in runs {
             let bytes = &mut buffer[..run.len];
-            file.read_exact_at(bytes, run.src)
-                .map_err(staging::unreadable)?;
-            let shape = Shape::single(bytes.as_ptr() as u64, run.dst, run.len);
-            // SAFETY: the caller has borrowed the destination, and the wait outlasts the copy.
-            unsafe { dma::pageable(stream, &shape, Direction::Up) }.and(stream.synchronize())?;
+            if direction == Direction::Up {
+                flow.transfer(run, bytes)?;
+            }
+            let shape = run.with_host(direction, bytes.as_mut_ptr() as u64).into();
+            // SAFETY: the caller has borrowed the device's side, and the wait outlasts the copy.
+            unsafe { dma::pageable(stream, &shape, direction) }.and(stream.synchronize())?;
+            if direction == Direction::Down {
+                flow.transfer(run, bytes)?;
+            }
         }
         progress(end);
     }

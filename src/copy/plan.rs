@@ -48,9 +48,28 @@ impl Sides {
     }
 }
 
+/// Refuses device memory at `address` that a kernel on `queue`'s GPU, which must be current, has not
+/// been granted.
+#[inline]
+pub(crate) fn require_reachable(queue: &Gpu, memory: &Gpu, address: u64) -> Result<()> {
+    if queue.ordinal() == memory.ordinal() {
+        return Ok(());
+    }
+    let (which, mut access) = (
+        sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_ACCESS_FLAGS,
+        0u32,
+    );
+    // SAFETY: this attribute is a 32-bit integer, and the driver checks the address.
+    let asked = unsafe { sys::cuPointerGetAttribute((&raw mut access).cast(), which, address) };
+    match asked.result().is_ok() && access != 0 {
+        true => Ok(()),
+        false => require_own(queue, memory),
+    }
+}
+
 /// Refuses device memory that work on `queue`'s GPU may not reach.
 #[inline]
-pub(crate) fn require_own(queue: &Gpu, memory: &Gpu) -> Result<()> {
+pub(super) fn require_own(queue: &Gpu, memory: &Gpu) -> Result<()> {
     let (queue, memory) = (queue.ordinal(), memory.ordinal());
     if queue == memory {
         return Ok(());

@@ -65,6 +65,8 @@ table! {
     }
     optional {
         version = c"cuDriverGetVersion"(*mut c_int);
+        elapsed_v1 = c"cuEventElapsedTime"(*mut f32, Handle, Handle);
+        elapsed_v2 = c"cuEventElapsedTime_v2"(*mut f32, Handle, Handle);
         advise_v1 = c"cuMemAdvise"(u64, usize, c_uint, c_int);
         advise_v2 = c"cuMemAdvise_v2"(u64, usize, c_uint, Location);
         prefetch_v1 = c"cuMemPrefetchAsync"(u64, usize, c_int, Handle);
@@ -100,6 +102,12 @@ impl EntryPoints {
     fn load() -> Result<Self, Refusal> {
         Self::resolve(open_library(0).ok_or(Refusal::NoLibrary)?)
     }
+}
+
+/// Built for CUDA 13, cudarc knows only `cuEventElapsedTime_v2`, and panics on drivers before 570.
+pub(crate) fn elapsed_time() -> Option<unsafe extern "C" fn(*mut f32, Handle, Handle) -> u32> {
+    let table = EntryPoints::get().ok()?;
+    table.elapsed_v2.or(table.elapsed_v1)
 }
 
 /// Whether anyone in this process has loaded the driver.

@@ -15,7 +15,7 @@ use super::watcher;
 use crate::base::lock;
 use crate::error::Named;
 use crate::profile::{self, Activity, Cause, Sample, Timer};
-use crate::{Path, Result};
+use crate::{Path, Result, driver};
 
 /// The driver gives the time between events as an `f32`, which is exact enough for this long.
 const ANCHOR_LIFE: Duration = Duration::from_secs(1);
@@ -173,38 +173,16 @@ impl Stamp {
         let Ok(_bound) = self.gpu.bind() else {
             return Poll::Ready(None);
         };
-        let (Some(elapsed), mut milliseconds) = (elapsed_time(), 0.0) else {
+        let (Some(elapsed), mut milliseconds) = (driver::elapsed_time(), 0.0) else {
             return Poll::Ready(None);
         };
         // SAFETY: both events are alive, and the result is valid for writing.
-        match unsafe { elapsed(&mut milliseconds, earlier.raw(), self.raw()) } {
+        match unsafe { elapsed(&mut milliseconds, earlier.raw().cast(), self.raw().cast()) } {
             0 => Poll::Ready(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).ok()),
             code if code == sys::CUresult::CUDA_ERROR_NOT_READY as u32 => Poll::Pending,
             _ => Poll::Ready(None),
         }
     }
-}
-
-type ElapsedTime = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> u32;
-
-/// Built for CUDA 13, cudarc knows only `cuEventElapsedTime_v2`, and panics on drivers before 570.
-fn elapsed_time() -> Option<ElapsedTime> {
-    static CALL: OnceLock<Option<ElapsedTime>> = OnceLock::new();
-    // SAFETY: the library is open already, and both symbols have this signature.
-    *CALL.get_or_init(|| unsafe {
-        let library = [c"libcuda.so", c"libcuda.so.1"]
-            .map(|name| libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))
-            .into_iter()
-            .find(|library| !library.is_null())?;
-        [c"cuEventElapsedTime_v2", c"cuEventElapsedTime"]
-            .into_iter()
-            .find_map(|name| {
-                std::mem::transmute::<*mut libc::c_void, Option<ElapsedTime>>(libc::dlsym(
-                    library,
-                    name.as_ptr(),
-                ))
-            })
-    })
 }
 
 impl Drop for Stamp {

@@ -12,7 +12,7 @@ use super::table::{Entries, Found, Table};
 use super::{fault, losses};
 use crate::Result;
 use crate::backing::{self, Ask, Lease, Memory};
-use crate::copy::{Queue, Shape, Timing, require_own};
+use crate::copy::{Queue, Shape, Timing, require_reachable};
 use crate::gpu::{Access, ByteRange, Call, DeviceMemory};
 use crate::unified::{Holds, Target};
 
@@ -69,7 +69,7 @@ impl<'a> Resolved<'a> {
         let place = match data.gpu(gpu) {
             _ if data.size == 0 => Place::Nowhere,
             _ if data.is_unified() => Place::Unified(0),
-            Some(holder) => require_own(gpu, holder).map(|()| Place::Device)?,
+            Some(holder) => require_reachable(gpu, holder, data.address).map(|()| Place::Device)?,
             None if argument.mode == Mode::Linked => Place::Unmapped(None),
             None => {
                 let entries = match table {

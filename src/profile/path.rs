@@ -26,6 +26,8 @@ pub enum Path {
     Small,
     /// Left to the driver: no memory could be pinned for staging.
     NoStagingMemory,
+    /// Left to the driver: the host memory is pageable, and the GPU shares the host's page tables.
+    SharedPageTables,
     /// The host end is managed memory.
     Managed,
     /// Both ends are on one GPU.
@@ -42,7 +44,7 @@ impl Path {
         match self {
             Self::Pinned | Self::TwinMapped | Self::PinnedElsewhere => Route::Direct,
             Self::Pageable | Self::BusyStream | Self::PartlyPinned => Route::Staged,
-            Self::Small | Self::NoStagingMemory => Route::Driver,
+            Self::Small | Self::NoStagingMemory | Self::SharedPageTables => Route::Driver,
             Self::Managed => Route::Managed,
             Self::SameGpu | Self::BetweenGpus => Route::DeviceToDevice,
             Self::HostToHost | Self::Empty => Route::HostToHost,
@@ -61,6 +63,7 @@ impl Path {
             Self::PartlyPinned => "only a part of the host memory is pinned",
             Self::Small => "the host memory is pageable, and too small to stage",
             Self::NoStagingMemory => "no memory could be pinned for staging",
+            Self::SharedPageTables => "the GPU shares the host's page tables",
             Self::Managed => "the host end is managed memory",
             Self::SameGpu => "both ends are on one GPU",
             Self::BetweenGpus => "the ends are on two GPUs",

@@ -1,10 +1,10 @@
-//! Ranges of a file to device slices, in one pipeline.
+//! Ranges of a file to or from device memory.
 
 use std::fmt;
 use std::fs::File;
 
 use crate::Result;
-use crate::copy::{Destination, Queue, unified_among};
+use crate::copy::{Destination, Direction, FileCopy, Queue, Source, unified_among};
 use crate::gpu::{ByteRange, Inspector};
 
 impl Queue {
@@ -21,31 +21,37 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn load_file<'a>(&'a self, file: &'a File) -> FileLoad<'a> {
-        FileLoad {
-            queue: self,
-            file,
-            ranges: Vec::new(),
-        }
+        FileLoad(FileRanges::new(self, file))
+    }
+
+    /// Begins a list of ranges to save to `file`, which grows as needed. Several threads write it while
+    /// the GPU sends more. The file's position is neither used nor moved.
+    ///
+    /// ```no_run
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// let file = std::fs::File::create("model.bin")?;
+    /// let (weights, biases) = (queue.zeros::<f32>(1 << 20)?, queue.zeros::<u16>(1024)?);
+    /// let mut save = queue.save_file(&file);
+    /// save.range(8, &weights).range(8 + (4 << 20), &biases);
+    /// save.run()?;
+    /// file.sync_data()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn save_file<'a>(&'a self, file: &'a File) -> FileSave<'a> {
+        FileSave(FileRanges::new(self, file))
     }
 }
 
 /// The ranges of a file that [`Queue::load_file`] is to load.
+#[derive(Debug)]
 #[must_use = "nothing is loaded until `run` is called"]
-pub struct FileLoad<'a> {
-    queue: &'a Queue,
-    file: &'a File,
-    ranges: Vec<(u64, Target<'a>)>,
-}
-
-type Target<'a> = Box<dyn FnOnce(&'static Inspector) -> ByteRange<'a> + 'a>;
+pub struct FileLoad<'a>(FileRanges<'a>);
 
 impl<'a> FileLoad<'a> {
     /// Adds the bytes at `offset` that fill `dst`, which must be device memory or `Unified`.
     pub fn range<D: ?Sized + Destination>(&mut self, offset: u64, dst: &'a mut D) -> &mut Self {
-        self.ranges.push((
-            offset,
-            Box::new(move |inspector| dst.byte_range_mut(inspector)),
-        ));
+        self.0
+            .push(offset, |inspector| dst.byte_range_mut(inspector));
         self
     }
 
@@ -67,26 +73,92 @@ impl<'a> FileLoad<'a> {
     /// Those of [`run`](Self::run).
     #[track_caller]
     pub fn run_with_progress(self, mut progress: impl FnMut(u64, u64)) -> Result<()> {
-        let (call, inspector) = (self.queue.call()?, self.queue.inspector()?);
-        let ranges = (self.ranges.into_iter()).map(|(offset, range)| (offset, range(inspector)));
-        let (offsets, ranges): (Vec<_>, Vec<_>) = ranges.unzip();
-        let mut load = |ranges: &[ByteRange]| {
-            (self.queue).load_ranges(&call, self.file, (&offsets, ranges), &mut progress)
+        self.0.run(Direction::Up, &mut progress)
+    }
+}
+
+/// The ranges of a file that [`Queue::save_file`] is to write.
+#[derive(Debug)]
+#[must_use = "nothing is saved until `run` is called"]
+pub struct FileSave<'a>(FileRanges<'a>);
+
+impl<'a> FileSave<'a> {
+    /// Adds `src`, which must be device memory or `Unified`, to be written at `offset`.
+    pub fn range<S: ?Sized + Source>(&mut self, offset: u64, src: &'a S) -> &mut Self {
+        self.0.push(offset, |inspector| src.byte_range(inspector));
+        self
+    }
+
+    /// Writes the ranges, and waits. As after any write, the bytes are sure to be on the disk only once
+    /// [`File::sync_data`] has returned.
+    ///
+    /// # Errors
+    /// [`Io`](crate::ErrorKind::Io) if the file cannot be written or is open for appending. Where the
+    /// file system can reserve space, a full disk is found before any byte changes.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if two ranges overlap in the file, or a
+    /// source is not on the queue's GPU.
+    #[track_caller]
+    pub fn run(self) -> Result<()> {
+        self.run_with_progress(|_, _| ())
+    }
+
+    /// As [`run`](Self::run). `progress` is called on this thread, with the bytes that have been
+    /// written and their total.
+    ///
+    /// # Errors
+    /// Those of [`run`](Self::run).
+    #[track_caller]
+    pub fn run_with_progress(self, mut progress: impl FnMut(u64, u64)) -> Result<()> {
+        self.0.run(Direction::Down, &mut progress)
+    }
+}
+
+struct FileRanges<'a> {
+    queue: &'a Queue,
+    file: &'a File,
+    offsets: Vec<u64>,
+    ends: Vec<End<'a>>,
+}
+
+type End<'a> = Box<dyn FnOnce(&'static Inspector) -> ByteRange<'a> + 'a>;
+
+impl<'a> FileRanges<'a> {
+    fn new(queue: &'a Queue, file: &'a File) -> Self {
+        let (offsets, ends) = Default::default();
+        Self {
+            queue,
+            file,
+            offsets,
+            ends,
+        }
+    }
+
+    fn push(&mut self, offset: u64, end: impl FnOnce(&'static Inspector) -> ByteRange<'a> + 'a) {
+        self.offsets.push(offset);
+        self.ends.push(Box::new(end));
+    }
+
+    #[track_caller]
+    fn run(self, direction: Direction, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
+        let (queue, file, offsets) = (self.queue, self.file, &self.offsets);
+        let (call, inspector) = (queue.call()?, queue.inspector()?);
+        let ranges: Vec<_> = self.ends.into_iter().map(|end| end(inspector)).collect();
+        let mut copy = FileCopy {
+            file,
+            direction,
+            offsets,
+            progress,
         };
+        let mut run = |ranges: &[ByteRange]| copy.run(queue, &call, ranges);
         match unified_among(&ranges) {
-            Some(unified) => unified.overwrite(self.queue, &call, &ranges, &mut load),
-            None => load(&ranges),
+            Some(unified) => unified.on_gpu(queue, &call, &ranges, &mut run),
+            None => run(&ranges),
         }
     }
 }
 
-impl fmt::Debug for FileLoad<'_> {
+impl fmt::Debug for FileRanges<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "FileLoad({} ranges of {:?})",
-            self.ranges.len(),
-            self.file
-        )
+        write!(f, "{} ranges of {:?}", self.ends.len(), self.file)
     }
 }

@@ -10,7 +10,7 @@ mod prefetch;
 mod streams;
 
 pub use asynchronous::TransferScope;
-pub use file::FileLoad;
+pub use file::{FileLoad, FileSave};
 pub use handle::Transfer;
 pub use pieces::{HostPiece, Piece, Rect};
 

@@ -210,17 +210,17 @@ impl UnifiedEnds for Ends {
         }
     }
 
-    fn overwrite(
+    fn on_gpu(
         &self,
         queue: &Queue,
         call: &Call,
         ranges: &[ByteRange],
-        fill: &mut dyn FnMut(&[ByteRange]) -> Result<()>,
+        work: &mut dyn FnMut(&[ByteRange]) -> Result<()>,
     ) -> Result<()> {
         let (target, mut holds) = (Target::of(queue, call), Holds::default());
         let add = |range: &ByteRange<'_>| range.is_unified() && range.size > 0;
         let indices: Vec<_> = (ranges.iter())
-            .map(|range| add(range).then(|| holds.add(range, false)))
+            .map(|range| add(range).then(|| holds.add(range, range.access == Access::Read)))
             .collect();
         holds.take(&target)?;
         let uses = Default::default();
@@ -233,7 +233,7 @@ impl UnifiedEnds for Ends {
                 None if range.is_unified() => nothing,
                 None => *range,
             });
-        fill(&placed.collect::<Vec<_>>())?;
+        work(&placed.collect::<Vec<_>>())?;
         holds.finish(&target);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! A GPU that shares the host's page tables, where a copy of pageable memory does not block.
 
-use cuheap::{Piece, Rect, Route};
+use cuheap::{Path, Piece, Rect};
 use cuheap_support::{Gate, random, sim};
 
 use crate::common::*;
@@ -26,7 +26,7 @@ fn pageable_memory_goes_to_the_driver_in_one_call_with_nothing_pinned() {
         for size in [100, MIB, 9 * MIB] {
             let (bytes, before) = (random::bytes(1, size), sim::calls("cuMemcpyAsync"));
             let mut on_gpu = queue.upload(&bytes).unwrap();
-            assert_eq!(queue.last_path().unwrap().route(), Route::Driver);
+            assert_eq!(queue.last_path(), Some(Path::SharedPageTables));
             let bytes = queue
                 .upload_async(bytes, &mut on_gpu)
                 .unwrap()

@@ -93,3 +93,25 @@ fn no_access_is_granted_unasked() {
         assert_eq!(error.0, sys::CUresult::CUDA_ERROR_ILLEGAL_ADDRESS);
     });
 }
+
+#[test]
+fn a_queue_launches_on_a_peers_box_once_access_is_granted() {
+    on(PEERS, || {
+        let [owner, user] = [0, 1].map(open);
+        let mut boxed = Device::<[u32]>::zeroed(&owner, LEN).unwrap();
+        let kernel = kernels::load(user.context(), "add_u32");
+        let mut add = || {
+            let mut launch = user.launch(&kernel);
+            launch.arg(LEN as u64).arg(5u32).read_write(&mut boxed);
+            // SAFETY: the arguments are the kernel's.
+            unsafe { launch.run(ONE_BLOCK) }
+        };
+        assert_eq!(
+            add().unwrap_err().kind(),
+            cuheap::ErrorKind::InvalidArgument
+        );
+        grant(owner.context(), user.context());
+        add().unwrap();
+        assert_eq!(owner.download(&boxed).unwrap(), [5; LEN]);
+    });
+}

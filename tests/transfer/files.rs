@@ -1,11 +1,12 @@
-//! Ranges of a file to the GPU.
+//! Ranges of a file to and from the GPU.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytemuck::cast_slice;
-use cuheap::{Device, ErrorKind, Queue};
+use cuheap::{Device, ErrorKind, Queue, Unified};
 use cuheap_support::random;
 
 use crate::common::*;
@@ -153,5 +154,121 @@ fn the_progress_callback_may_panic_or_copy() {
         })
         .unwrap();
         assert_same(&queue.download(&on_gpu).unwrap(), &bytes);
+    });
+}
+
+fn contents_of(file: &File) -> Vec<u8> {
+    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    bytes
+}
+
+#[test]
+fn ranges_are_saved_behind_queued_work_and_the_rest_of_the_file_is_kept() {
+    staged_and_not(|queue, mut expected, mut file| {
+        let large = random::bytes(2, 3 * MIB + 1);
+        let on_gpu = queue.upload(&large).unwrap();
+        let mut words = Device::<[u32]>::zeroed(&queue, 1000).unwrap();
+        slow_add(queue.sibling().unwrap().stream(), &mut words, 0x0101_0101);
+        let unified = Unified::from(vec![9u8; 77]);
+
+        let mut save = queue.save_file(&file);
+        save.range(SIZE as u64 - 5, &on_gpu)
+            .range(3, &words)
+            .range(4003, &unified);
+        let mut reports = Vec::new();
+        save.run_with_progress(|done, total| reports.push((done, total)))
+            .unwrap();
+
+        expected[3..4003].fill(1);
+        expected[4003..4080].fill(9);
+        expected.splice(SIZE - 5.., large);
+        assert_same(&contents_of(&file), &expected);
+        let total = 3 * MIB as u64 + 4078;
+        assert!(reports.is_sorted_by(|a, b| a < b) && reports.last() == Some(&(total, total)));
+        assert_eq!(file.stream_position().unwrap(), SIZE as u64);
+    });
+}
+
+/// Large enough to be written through a mapping, where the file system suits that.
+const LARGE: usize = 40 * MIB + 3;
+
+#[test]
+fn a_large_range_is_saved_to_a_file_that_was_opened_only_for_writing() {
+    let (queue, bytes) = (queue(), random::bytes(3, LARGE));
+    let (on_gpu, folder) = (queue.upload(&bytes).unwrap(), tempfile::tempdir().unwrap());
+    let path = folder.path().join("weights");
+    let mut file = File::create(&path).unwrap();
+    file.write_all(b"header").unwrap();
+    let mut save = queue.save_file(&file);
+    save.range(6, &on_gpu);
+    save.run().unwrap();
+    assert_same(
+        &std::fs::read(path).unwrap(),
+        &[b"header", &bytes[..]].concat(),
+    );
+}
+
+#[test]
+fn a_file_that_is_cut_short_while_it_is_saved_raises_no_signal() {
+    alone_with(&[("CUHEAP_BUFFER_SIZE", "1M")], || {
+        let (queue, file, bytes) = (queue(), file_of(&[]), random::bytes(4, LARGE));
+        let (on_gpu, mut is_cut) = (queue.upload(&bytes).unwrap(), false);
+        let mut save = queue.save_file(&file);
+        save.range(0, &on_gpu);
+        let cut = |_, _| {
+            if !std::mem::replace(&mut is_cut, true) {
+                file.set_len(0).unwrap();
+            }
+        };
+        save.run_with_progress(cut).unwrap();
+        assert_same(&contents_of(&file)[LARGE - 100..], &bytes[LARGE - 100..]);
+    });
+}
+
+#[test]
+fn a_save_that_cannot_succeed_is_an_error_and_changes_nothing() {
+    alone(|queue| {
+        let on_gpu = queue.upload(&[7u8; 100]).unwrap();
+        let save = |file: &File, offsets: &[u64]| {
+            let mut save = queue.save_file(file);
+            offsets
+                .iter()
+                .for_each(|&offset| _ = save.range(offset, &on_gpu));
+            save.run()
+        };
+        let kept = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&kept, [1; 10]).unwrap();
+        let (file, io) = (kept.as_file(), ErrorKind::Io);
+        assert_error(
+            save(file, &[0, 99]),
+            ErrorKind::InvalidArgument,
+            &["byte 99"],
+        );
+        let too_large = io(io::ErrorKind::FileTooLarge);
+        assert_error(save(file, &[0, u64::MAX]), too_large, &["range 1"]);
+        let appending = File::options().append(true).open(&kept).unwrap();
+        assert_error(
+            save(&appending, &[0]),
+            io(io::ErrorKind::InvalidInput),
+            &["appending"],
+        );
+        let read_only = save(&File::open(&kept).unwrap(), &[0]).unwrap_err();
+        assert!(read_only.to_string().contains("could not be written"));
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        assert_error(
+            save(&full, &[0]),
+            io(io::ErrorKind::StorageFull),
+            &["written"],
+        );
+
+        let limit = libc::rlimit {
+            rlim_cur: 1 << 30,
+            rlim_max: 1 << 30,
+        };
+        // SAFETY: `limit` is a valid value, and this test has its process to itself.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
+        assert_error(save(file, &[0, 1 << 30]), too_large, &["ulimit -f"]);
+        assert_eq!(contents_of(file), [1; 10]);
     });
 }

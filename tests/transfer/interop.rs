@@ -32,7 +32,16 @@ macro_rules! slow_increment {
         launch.arg(&nanoseconds).arg(&len).arg(&1u32).arg(data);
         // SAFETY: the arguments are the kernel's.
         unsafe { launch.launch(ONE_BLOCK) }.unwrap();
+        order_if_untracked($stream);
     }};
+}
+
+/// cudarc's launch builder leaves no trace on a created stream whose tracking is off, so the program
+/// must order that.
+fn order_if_untracked(stream: &CudaStream) {
+    if stream.cu_stream().addr() > 2 && !stream.context().is_event_tracking() {
+        stream.synchronize().unwrap();
+    }
 }
 
 #[test]
@@ -157,6 +166,7 @@ fn a_box_that_a_launch_reads_is_not_written_early() {
         launch.arg(&100u64).arg(&bytes).arg(&mut sum);
         // SAFETY: the arguments are the kernel's.
         unsafe { launch.launch(ONE_BLOCK) }.unwrap();
+        order_if_untracked(stream);
         bytes.fill(0);
         assert_eq!(*sum, kernels::checksum(&[7; 100]));
     });

@@ -5,6 +5,7 @@ mod memcopy;
 mod pipeline;
 mod populate;
 mod ring;
+mod sink;
 mod slots;
 mod streamed;
 mod tally;
@@ -13,6 +14,7 @@ mod workers;
 pub(super) use pipeline::drive;
 pub(crate) use populate::ask_for_huge_pages;
 pub(super) use ring::SLOTS;
+pub(super) use sink::Sink;
 pub(super) use streamed::{queue_on_host, stream, through_slot, through_slot_in_order};
 
 use std::fs::File;
@@ -33,14 +35,26 @@ use memcopy::Stores;
 pub(super) enum Flow<'a> {
     Memory(Direction),
     /// An upload whose source addresses are offsets in this file.
-    File(&'a File),
+    Load(&'a File),
+    /// A download whose destination addresses are offsets in this file.
+    Save(&'a Sink<'a>),
 }
 
 impl Flow<'_> {
-    fn direction(self) -> Direction {
+    pub(super) fn direction(self) -> Direction {
         match self {
             Self::Memory(direction) => direction,
-            Self::File(_) => Direction::Up,
+            Self::Load(_) => Direction::Up,
+            Self::Save(_) => Direction::Down,
+        }
+    }
+
+    /// Moves the bytes of one run of a file's tape between the file and `buffer`.
+    pub(super) fn transfer(self, run: Run, buffer: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Load(file) => file.read_exact_at(buffer, run.src).map_err(unreadable),
+            Self::Save(sink) => sink.write(buffer, run.dst).map_err(unwritable),
+            Self::Memory(_) => unreachable!("memory is shuttled"),
         }
     }
 }
@@ -127,15 +141,19 @@ unsafe fn queue_dma(
     (shapes.iter()).try_for_each(|shape| unsafe { dma::direct(stream, shape, scratch) })
 }
 
-pub(super) fn unreadable(error: io::Error) -> Error {
+fn unreadable(error: io::Error) -> Error {
     Error::from(error).context("the file could not be read")
 }
 
-/// Reads `range` of `tape` from `file` into staging memory at `slot`.
+pub(super) fn unwritable(error: io::Error) -> Error {
+    Error::from(error).context("the file could not be written")
+}
+
+/// Moves `range` of `tape` between the file of `flow` and staging memory at `slot`.
 ///
 /// # Safety
 /// As for [`shuttle`].
-unsafe fn read(file: &File, tape: &Tape, range: Range<usize>, slot: u64) -> io::Result<()> {
+unsafe fn shuttle_file(flow: Flow, tape: &Tape, range: Range<usize>, slot: u64) -> Result<()> {
     let mut outcome = Ok(());
     tape.for_each_run(range, |offset, run| {
         let start = (slot + offset as u64) as *mut u8;
@@ -143,7 +161,7 @@ unsafe fn read(file: &File, tape: &Tape, range: Range<usize>, slot: u64) -> io::
         // its bytes have values.
         let buffer = unsafe { std::slice::from_raw_parts_mut(start, run.len) };
         if outcome.is_ok() {
-            outcome = file.read_exact_at(buffer, run.src);
+            outcome = flow.transfer(run, buffer);
         }
     });
     outcome

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::memcopy::Stores;
 use super::ring::{self, Lane};
 use super::workers::{self, Pause, Posted};
-use super::{Flow, Method, piece_size, populate, queue_dma, read, shuttle, unreadable};
+use super::{Flow, Method, piece_size, populate, queue_dma, shuttle, shuttle_file, sink};
 use crate::copy::dma::Scratch;
 use crate::copy::shape::{Direction, Tape};
 use crate::gpu::{Fence, Stream};
@@ -36,7 +36,7 @@ pub(in crate::copy) unsafe fn drive(
     flow: Flow,
     progress: &mut dyn FnMut(usize),
 ) -> Result<bool> {
-    if let (Direction::Down, Some(run)) = (flow.direction(), tape.contiguous()) {
+    if let (Flow::Memory(Direction::Down), Some(run)) = (flow, tape.contiguous()) {
         populate::if_fresh(run.dst as usize, run.len);
     }
     stream.synchronize()?;
@@ -104,8 +104,12 @@ unsafe fn take_turn(
                 workers::worth_waking(tape.len(), workers),
             )
         }
-        Flow::File(_) => {
-            let most = LONGEST_READ.min(lane.size / ring::SLOTS);
+        Flow::Load(_) | Flow::Save(_) => {
+            let longest = match flow {
+                Flow::Save(_) => sink::HUGE_PAGE,
+                _ => LONGEST_READ,
+            };
+            let most = longest.min(lane.size / ring::SLOTS);
             let size = (tape.len() / 64).next_multiple_of(ring::CHUNK_UNIT);
             (
                 size.clamp(ring::CHUNK_UNIT, most),
@@ -128,14 +132,14 @@ unsafe fn take_turn(
     let marks: Vec<_> = (0..grid.places.min(grid.count()))
         .map(|_| AtomicUsize::new(0))
         .collect();
-    let read_error = OnceLock::new();
+    let file_error = OnceLock::new();
     let lane_start = lane.addresses(0).0;
     let work = |piece: usize| {
         let bytes = grid.offset(piece)..grid.offset(piece + 1);
         let slot = lane_start + (grid.place(piece) * piece_size) as u64;
         let outcome = match flow {
             // SAFETY: the pipeline opens a piece only while no DMA uses its place.
-            Flow::File(file) => unsafe { read(file, tape, bytes, slot) },
+            Flow::Load(_) | Flow::Save(_) => unsafe { shuttle_file(flow, tape, bytes, slot) },
             Flow::Memory(direction) => {
                 // SAFETY: the same goes for memory, whose other side the caller has borrowed.
                 unsafe { shuttle(tape, bytes, slot, direction, stores) };
@@ -144,7 +148,7 @@ unsafe fn take_turn(
         };
         match outcome {
             Ok(()) => marks[piece % marks.len()].store(piece + 1, Ordering::Release),
-            Err(error) => drop(read_error.set(unreadable(error))),
+            Err(error) => drop(file_error.set(error)),
         }
     };
     let mut pipeline = Pipeline {
@@ -164,12 +168,13 @@ unsafe fn take_turn(
     workers::post(&work, workers, |posted| {
         let (mut reported, mut pause) = (0, Pause::default());
         while pipeline.finished() < pipeline.end {
-            if let Some(error) = read_error.get() {
+            if let Some(error) = file_error.get() {
                 return Err(Error::clone(error));
             }
             // SAFETY: the caller has borrowed the tape's memory, and dropping the pipeline waits for its DMAs.
-            if !unsafe { pipeline.step(posted) }? && !posted.help() {
-                pause.briefly();
+            match unsafe { pipeline.step(posted) }? || posted.help() {
+                true => pause = Pause::default(),
+                false => pause.briefly(),
             }
             if pipeline.finished() > reported {
                 reported = pipeline.finished();

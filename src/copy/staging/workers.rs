@@ -6,7 +6,7 @@
 use std::hint;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,10 @@ use crate::{base, driver};
 const MOST_WORKERS: usize = 12;
 /// Long enough to span the gaps within a copy, and between those of a loop.
 const SPIN: Duration = Duration::from_micros(300);
+
+/// Linux lets a waking thread take a busy core at once only if it asks for a shorter time slice than
+/// the usual 2.8 ms. A copy of tens of megabytes fits in this one.
+const TIME_SLICE: Duration = Duration::from_micros(1500);
 
 /// A job of this size outlasts the waking of the workers.
 const WORTH_WAKING: usize = 2 << 20;
@@ -42,6 +46,8 @@ struct JobSlot {
     occupied: AtomicBool,
     /// How many workers the job has a use for. The others leave it alone, and can sleep.
     wanted: AtomicUsize,
+    /// The core that the owner was on when it posted the job.
+    core: AtomicI32,
 }
 
 static JOB_SLOTS: [JobSlot; 8] = [const { JobSlot::new() }; 8];
@@ -66,6 +72,7 @@ impl JobSlot {
             job: AtomicPtr::new(std::ptr::null_mut()),
             occupied: AtomicBool::new(false),
             wanted: AtomicUsize::new(0),
+            core: AtomicI32::new(-1),
         }
     }
 
@@ -144,6 +151,7 @@ pub(super) fn post<R>(work: PieceFn, wanted: usize, body: impl FnOnce(&Posted) -
     let job = Job { work, first };
     slot.job.store((&raw const job).cast_mut().cast(), Relaxed);
     slot.wanted.store(wanted, Relaxed);
+    slot.core.store(current_core(), Relaxed);
     body(&Posted { slot, first })
 }
 
@@ -192,6 +200,7 @@ fn help(rank: usize) {
     let _no_driver = driver::forbid_on_this_thread();
     let Worker { thread, asleep } = &WORKERS.wait()[rank];
     thread.get_or_init(thread::current);
+    shorten_time_slice();
     let slots = || {
         let wants_help =
             move |slot: &&JobSlot| slot.occupied.load(Relaxed) && rank < slot.wanted.load(Relaxed);
@@ -199,13 +208,14 @@ fn help(rank: usize) {
     };
     loop {
         let mut last_work = Instant::now();
-        let mut pause = Pause::default();
-        while last_work.elapsed() < SPIN {
+        // Every piece passes through its owner, so a worker must not keep an owner from its core.
+        let displaces_owner = || slots().any(|slot| slot.core.load(Relaxed) == current_core());
+        while last_work.elapsed() < SPIN && !displaces_owner() {
             // One piece from each slot in turn shares the workers fairly.
             if slots().filter(|slot| slot.work()).count() > 0 {
-                (last_work, pause) = (Instant::now(), Pause::default());
+                last_work = Instant::now();
             } else {
-                pause.briefly();
+                spin();
             }
         }
         // Work that is opened just before this is missed, which costs its owner only some help.
@@ -220,17 +230,41 @@ fn help(rank: usize) {
     }
 }
 
-/// A wait of microseconds, which gives way when the cores are all taken.
+fn current_core() -> i32 {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sched_getcpu() }
+}
+
+/// Kernels before 6.12 ignore this.
+fn shorten_time_slice() {
+    const SIZE: usize = size_of::<libc::sched_attr>();
+    // SAFETY: all zeros are a valid `sched_attr`, and both calls are given its size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = TIME_SLICE.as_nanos() as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
+/// It does not yield: where every core is busy, that would give the core away for milliseconds.
+fn spin() {
+    (0..8).for_each(|_| hint::spin_loop());
+}
+
+/// An owner's wait for its workers or its DMAs, which usually takes microseconds.
 #[derive(Default)]
-pub(super) struct Pause(u32);
+pub(super) struct Pause(Option<Instant>);
 
 impl Pause {
     pub(super) fn briefly(&mut self) {
-        self.0 += 1;
-        if self.0.is_multiple_of(32) {
-            thread::yield_now();
-        } else {
-            (0..8).for_each(|_| hint::spin_loop());
+        match self.0.get_or_insert_with(Instant::now).elapsed() < SPIN {
+            true => spin(),
+            // A worker may have lost its core in mid-piece, and can have this one.
+            false => thread::sleep(Duration::from_micros(20)),
         }
     }
 }
