@@ -67,13 +67,14 @@ pub use config::{Config, Policy, settings};
 pub use copy::Queue;
 pub use driver::Advice;
 pub use error::{Error, ErrorKind, Failed, Result};
+pub use gpu::Fence;
 pub use heap::{
     Heap, ManagedAlloc, PinnedAlloc, Pool, advise, configure, managed_scope, pinned_scope,
     plain_scope, stats, trim, validate_heap,
 };
 pub use offload::{InFlight, Launch, clause};
 pub use profile::path::Path;
-pub use queue::{FileLoad, FileSave, Piece, Rect, Transfer, TransferScope};
+pub use queue::{Batch, Cuboid, FileLoad, FileSave, Piece, Rect, Transfer, TransferScope};
 pub use registry::lookup;
 pub use unified::{Unified, UnifiedView, UnifiedViewMut};
 
@@ -82,7 +83,7 @@ pub mod traits {
     pub use crate::buffer::Contents;
     pub use crate::copy::{Destination, Owned, Source, Tracked};
     pub use crate::offload::{Input, Linked, Output};
-    pub use crate::queue::HostPiece;
+    pub use crate::queue::{Fenced, HostPiece};
 }
 
 /// The type behind [`Pinned`] and [`Managed`], which has all their methods.

@@ -364,12 +364,14 @@ pub(super) fn settle(range: ByteRange) -> ByteRange {
 
 /// The address by which the driver knows a part of a box.
 pub(super) fn driver_view(range: ByteRange) -> u64 {
-    match range.tracker {
-        // An empty part at the end of a box may lie outside its segment.
-        Tracker::HostBox(_) => backing::classify(range.address, range.size.max(1), Ask::Registry)
-            .driver_address(range.address),
-        _ => range.address,
-    }
+    // An empty part at the end of a box may lie outside its segment.
+    let stretch = matches!(range.tracker, Tracker::HostBox(_))
+        .then(|| backing::classify(range.address, range.size.max(1), Ask::Registry));
+    // Memory that a scope has lent may be pinned only for as long as a lease is held.
+    let lasting = stretch.filter(|stretch| stretch.lease.is_none());
+    lasting.map_or(range.address, |stretch| {
+        stretch.driver_address(range.address)
+    })
 }
 
 impl<T: ?Sized, M: HostMemory> Deref for HostBox<T, M> {

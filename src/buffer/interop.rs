@@ -11,8 +11,9 @@ use cudarc::driver::{
 
 use super::host::{driver_view, settle};
 use super::{Contents, Device, DeviceView, DeviceViewMut, HostBox, HostMemory, View, ViewMut};
+use crate::backing::{self, Ask, Memory};
 use crate::gpu::{Access, Borrower, ByteRange, Gpu, Tracker};
-use crate::{Kind, lookup};
+use crate::lookup;
 
 /// Readies `range` for work that other code is about to queue on `stream`.
 fn lend_to_stream<'a>(range: ByteRange<'a>, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
@@ -26,10 +27,12 @@ fn lend_to_stream<'a>(range: ByteRange<'a>, stream: &'a CudaStream) -> (u64, Syn
 
 /// Readies `range`, which is host memory, for a copy that cudarc is about to queue on `stream`.
 fn lend_to_copy<'a>(range: ByteRange<'a>, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-    // The driver touches a box that fell back to plain memory during the call, not in stream order.
-    match lookup(range.address as *const u8).is_none_or(|block| block.kind() == Kind::Plain) {
-        true => (settle(range).address, SyncOnDrop::Sync(None)),
-        false => lend_to_stream(range, stream),
+    let stretch = backing::classify(range.address, range.size.max(1), Ask::Driver);
+    match (stretch.memory, stretch.lease.is_some()) {
+        (Memory::Pinned | Memory::Managed, false) => lend_to_stream(range, stream),
+        // The driver touches pageable memory during the call, and not in the stream's order.
+        (Memory::Pageable | Memory::TwinHeap, _) => (settle(range).address, SyncOnDrop::Sync(None)),
+        _ => (settle(range).address, SyncOnDrop::sync_stream(stream)),
     }
 }
 

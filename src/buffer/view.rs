@@ -50,6 +50,27 @@ macro_rules! view {
             pub fn view(&self, range: impl RangeBounds<usize>) -> $shared<'_, T> {
                 $shared::new(self.range.slice(range))
             }
+
+            /// The parts before `mid` and from it on.
+            ///
+            /// # Panics
+            /// If `mid` is past the end.
+            #[track_caller]
+            pub fn into_split(self, mid: usize) -> (Self, Self) {
+                (Self::new(self.range.slice(..mid)), Self::new(self.range.slice(mid..)))
+            }
+
+            /// Parts of `len` elements each. The last may be shorter.
+            ///
+            /// # Panics
+            /// If `len` is 0.
+            #[track_caller]
+            pub fn into_chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> {
+                assert!(len > 0, "a chunk cannot have 0 elements");
+                let (range, end) = (self.range, self.range.len);
+                let chunk = move |at: usize| Self::new(range.slice(at..at + len.min(end - at)));
+                (0..end).step_by(len).map(chunk)
+            }
         }
 
         impl<T> fmt::Debug for $name<'_, T> {

@@ -68,6 +68,15 @@ pub(super) fn pin(size: usize) -> Option<(Allocation, u64)> {
     (stretch.memory == Memory::Pinned).then(|| (block, stretch.driver_address(address)))
 }
 
+/// Whether `size` bytes in so many runs are too slow for the copy engine.
+pub(super) fn is_scattered(runs: usize, size: usize) -> bool {
+    runs > FEW_RUNS && size / runs < LONG_RUN
+}
+
+pub(super) fn has_kernel(gpu: &Gpu) -> bool {
+    matches!(KERNELS.get(gpu), Some(Some(_)))
+}
+
 /// Copies between memory that the GPU reaches on both sides, which may be pageable if the GPU shares
 /// the host's page tables.
 ///
@@ -92,9 +101,7 @@ pub(super) unsafe fn direct(stream: &Stream, shape: &Shape, scratch: &mut Scratc
 /// # Safety
 /// As for [`direct`].
 unsafe fn copy_runs(stream: &Stream, runs: &[Run], scratch: &mut Scratch) -> Result<()> {
-    if runs.len() > FEW_RUNS
-        && runs.iter().map(|run| run.len).sum::<usize>() < runs.len() * LONG_RUN
-    {
+    if is_scattered(runs.len(), runs.iter().map(|run| run.len).sum()) {
         let blocks = runs
             .iter()
             .map(|run| run.len.div_ceil(BLOCK_BYTES))

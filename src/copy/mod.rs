@@ -6,6 +6,8 @@
 mod dma;
 mod ends;
 mod file;
+mod many;
+mod packed;
 mod plan;
 mod queue;
 mod run;

@@ -5,8 +5,9 @@ use std::cell::LazyCell;
 use cudarc::driver::{result, sys};
 use smallvec::SmallVec;
 
-use super::shape::{Direction, Rows, Run, Shape};
-use super::strategy::{DRIVER_TAKES_AT_ONCE, Ends, Facts, Strategy, Timing};
+use super::dma;
+use super::shape::{Direction, Rows, Run, Shape, host_stretches};
+use super::strategy::{DRIVER_TAKES_AT_ONCE, Ends, Facts, Strategy, Timing, WORTH_PACKING};
 use crate::backing::{self, Ask, Lease, Memory, Stretch};
 use crate::error::Named;
 use crate::gpu::{ByteRange, Gpu, PerGpu};
@@ -25,7 +26,7 @@ pub(super) struct Leg {
 }
 
 /// Where the two ends of a copy are.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Sides {
     Hosts,
     Link(Direction),
@@ -114,7 +115,7 @@ impl Plan {
         is_busy: impl FnOnce() -> bool,
     ) -> Self {
         let (mut survey, is_busy) = (Survey::default(), LazyCell::new(is_busy));
-        let leg = |ends, shape: Shape, survey: &Survey| {
+        let leg_at = |timing, ends, shape: Shape, survey: &Survey| {
             let facts = Facts {
                 ends,
                 size: shape.size(),
@@ -131,6 +132,7 @@ impl Plan {
                 shape,
             }
         };
+        let leg = |ends, shape, survey: &Survey| leg_at(timing, ends, shape, survey);
         let mut legs = match sides {
             _ if shape.size() == 0 => SmallVec::new(),
             Sides::Hosts => return Self::of_one(leg(Ends::Hosts, shape, &survey)),
@@ -145,6 +147,16 @@ impl Plan {
                 }
                 match (shape.contiguous()).and_then(|run| survey.unsplit(run, direction)) {
                     Some((ends, run)) => SmallVec::from_buf([leg(ends, run.into(), &survey)]),
+                    None if let Some(path) = survey.packs_on_host(&shape, direction) => {
+                        // An upload from a box returns at once, however it travels.
+                        let is_queued = direction == Direction::Up && !is_borrowed;
+                        let timing = if is_queued { Timing::Queued } else { timing };
+                        let ends = Ends::Link(direction, Memory::Pageable);
+                        return Self::of_one(Leg {
+                            path,
+                            ..leg_at(timing, ends, shape, &survey)
+                        });
+                    }
                     None => {
                         let parts = survey.split(shape.as_rows(), direction).into_iter();
                         parts.map(|(ends, part)| leg(ends, part, &survey)).collect()
@@ -209,6 +221,26 @@ impl Survey {
             Ends::Link(direction, memory),
             run.with_host(direction, address),
         ))
+    }
+
+    /// The path of `shape`, if the CPU is to pack its host side whatever memory that is. The copy engine
+    /// moves short pieces at a tenth of the link's speed, and a kernel would hold the multiprocessors.
+    #[inline(never)]
+    fn packs_on_host(&mut self, shape: &Shape, direction: Direction) -> Option<Path> {
+        let (Shape::Runs(runs), size) = (shape, shape.size()) else {
+            return None;
+        };
+        if size < WORTH_PACKING
+            || self.shares_page_tables
+            || !dma::is_scattered(host_stretches(runs, direction), size)
+        {
+            return None;
+        }
+        match self.stretch_at(runs[0].host(direction), runs[0].len).memory {
+            Memory::Managed | Memory::Device => None,
+            Memory::Pageable => Some(Path::Pageable),
+            _ => Some(Path::Packed),
+        }
     }
 
     #[inline(never)]

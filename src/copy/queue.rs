@@ -7,13 +7,16 @@ use crossbeam::atomic::AtomicCell;
 use cudarc::driver::CudaStream;
 
 use super::dma;
-use super::staging::SLOTS;
+use super::staging::{MOST_BACKLOG, SLOTS};
 use crate::base::lock;
 use crate::gpu::{Backlog, Call, Fence, Fences, Inspector, Stream};
 use crate::{Path, Result};
 
 /// With more pinned bytes than this in a queue's slots, the next copy waits for the oldest.
 const MOST_SLOT_BYTES: usize = 32 << 20;
+/// A queue's room is counted in slot bytes. Any copy takes this much of it, because the driver makes
+/// callers wait once a stream holds about a thousand operations.
+const LEAST_ROOM: usize = MOST_SLOT_BYTES / 256;
 
 /// An ordered line of GPU work on one cudarc stream. Clones are the same queue.
 ///
@@ -41,10 +44,14 @@ struct Inner {
     chunk_streams: OnceLock<Vec<Stream>>,
     /// For filling new slices while `stream` is busy. It never waits for another.
     fill_stream: OnceLock<Stream>,
+    /// For the kernels of packed copies.
+    urgent_stream: OnceLock<Stream>,
     /// Downloads that are finishing in the background, and those that failed there.
     background: Mutex<Fences>,
     /// Copies that have pinned memory of their own, by its size.
     slots: Mutex<Backlog>,
+    /// The latest queued copies, by the room that they take.
+    latest: Mutex<Backlog>,
 }
 
 impl Queue {
@@ -56,8 +63,10 @@ impl Queue {
             last_path: AtomicCell::new(None),
             chunk_streams: OnceLock::new(),
             fill_stream: OnceLock::new(),
+            urgent_stream: OnceLock::new(),
             background: Mutex::default(),
             slots: Mutex::default(),
+            latest: Mutex::default(),
         }))
     }
 
@@ -108,11 +117,34 @@ impl Queue {
         &self.0.background
     }
 
-    /// Counts `bytes` as pinned until `fence` passes, and slows a caller that gets far ahead.
-    pub(super) fn pace(&self, fence: Fence, bytes: usize) {
-        let mut slots = lock(&self.0.slots);
-        slots.push(fence, bytes);
-        slots.shrink_to(MOST_SLOT_BYTES);
+    /// Counts a queued copy until `fence` passes, and slows a caller that gets far ahead. The copy has
+    /// `slot_bytes` of pinned memory of its own, and may have a lane.
+    #[inline]
+    pub(super) fn pace(&self, fence: &Fence, slot_bytes: usize, has_lane: bool) {
+        if slot_bytes > 0 {
+            let mut slots = lock(&self.0.slots);
+            slots.shrink_to(MOST_SLOT_BYTES);
+            slots.push(fence.clone(), slot_bytes);
+        }
+        let room = match has_lane {
+            true => MOST_SLOT_BYTES / MOST_BACKLOG,
+            false => LEAST_ROOM,
+        };
+        let mut latest = lock(&self.0.latest);
+        latest.push(fence.clone(), room.max(slot_bytes));
+        latest.keep_latest(MOST_SLOT_BYTES);
+    }
+
+    /// The copy that must end next for the queue to have room, or None if it has room.
+    pub(crate) fn oldest_in_the_way(&self) -> Option<Fence> {
+        lock(&self.0.latest).oldest_if_at_least(MOST_SLOT_BYTES)
+    }
+
+    /// The context must be current.
+    pub(super) fn urgent_stream(&self) -> Result<&Stream> {
+        get_or_try_init(&self.0.urgent_stream, || {
+            Stream::create_urgent(self.home().gpu())
+        })
     }
 
     /// The context must be current.

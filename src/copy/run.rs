@@ -1,12 +1,15 @@
 //! Carries out a copy's plan.
 
+use std::ptr;
+
 use super::dma::{self, Scratch};
+use super::packed::Packed;
 use super::plan::{Leg, Plan, Sides};
 use super::queue::Queue;
 use super::shape::{Direction, Shape, Tape};
 use super::snapshot::Snapshot;
 use super::staging;
-use super::strategy::{Strategy, Timing, WORTH_SHARING};
+use super::strategy::{Strategy, Timing, WORTH_PACKING, WORTH_SHARING};
 use crate::base::lock;
 use crate::counters::TRANSFERS;
 use crate::gpu::watcher::{self, Retired};
@@ -16,6 +19,33 @@ use crate::{Error, ErrorKind, Kind, Path, Result, Route, driver};
 
 /// Smaller managed ranges are not worth a prefetch, which rounds out to their neighbours' pages.
 const SMALLEST_PREFETCH: usize = 64 << 10;
+
+/// The sources of a copy, and then its destinations. There is at least one of each, and the ranges of
+/// a side are all on the host or all on one GPU.
+#[derive(Clone, Copy)]
+pub(super) struct Ranges<'a> {
+    all: &'a [ByteRange<'a>],
+    sources: usize,
+}
+
+impl<'a> Ranges<'a> {
+    pub(super) fn new(all: &'a [ByteRange<'a>], sources: usize) -> Self {
+        Self { all, sources }
+    }
+
+    pub(super) fn sources(self) -> &'a [ByteRange<'a>] {
+        &self.all[..self.sources]
+    }
+
+    pub(super) fn destinations(self) -> &'a [ByteRange<'a>] {
+        &self.all[self.sources..]
+    }
+
+    #[inline]
+    fn sides(self, call: &Call) -> Result<Sides> {
+        Sides::of(call.stream().gpu(), &self.all[0], &self.all[self.sources])
+    }
+}
 
 impl Queue {
     /// Copies all of `src` to `dst`, which must be as long, as [`Timing::Blocking`] says.
@@ -32,32 +62,71 @@ impl Queue {
     /// # Safety
     /// The runs of `shape` lie in memory that is borrowed as the ends say, and within the ends unless
     /// they are borrowed host memory. For a queued copy, that stays borrowed until the fence has ended.
+    #[inline]
     pub(crate) unsafe fn copy_shape(
         &self,
         call: &Call,
         ends: [ByteRange; 2],
         shape: Shape,
+        timing: Timing,
+    ) -> Result<Option<Fence>> {
+        // SAFETY: both ways copy just the shape, whose memory the caller keeps.
+        unsafe {
+            match super::unified_among(&ends) {
+                Some(unified) => unified.copy(self, call, ends, shape, timing),
+                None => self.copy_between(call, Ranges::new(&ends, 1), shape, timing),
+            }
+        }
+    }
+
+    /// As [`copy_shape`](Self::copy_shape), between any number of ranges that have addresses.
+    ///
+    /// # Safety
+    /// As for `copy_shape`.
+    #[inline]
+    pub(super) unsafe fn copy_between(
+        &self,
+        call: &Call,
+        ends: Ranges,
+        shape: Shape,
+        timing: Timing,
+    ) -> Result<Option<Fence>> {
+        if shape.size() >= WORTH_PACKING
+            && let Sides::Link(direction) = ends.sides(call)?
+            && ptr::eq(call.stream(), &**self.home())
+            && let Some(packed) = Packed::new(self, ends, &shape, direction, timing)?
+        {
+            // SAFETY: it was made from the shape, whose memory the caller keeps.
+            return unsafe { packed.run(self, call, ends, timing) };
+        }
+        // SAFETY: the caller keeps the shape's memory.
+        unsafe { self.copy_unpacked(call, ends, shape, timing) }
+    }
+
+    /// As [`copy_between`](Self::copy_between), in one submission.
+    ///
+    /// # Safety
+    /// As for [`copy_shape`](Self::copy_shape).
+    pub(super) unsafe fn copy_unpacked(
+        &self,
+        call: &Call,
+        ends: Ranges,
+        shape: Shape,
         mut timing: Timing,
     ) -> Result<Option<Fence>> {
-        if let Some(unified) = super::unified_among(&ends) {
-            // SAFETY: the terms are this function's own.
-            return unsafe { unified.copy(self, call, ends, shape, timing) };
-        }
-        let gpu = call.stream().gpu();
-        let sides = Sides::of(gpu, &ends[0], &ends[1])?;
-        let mut ranges = &ends[..];
+        let (gpu, sides, mut ranges) = (call.stream().gpu(), ends.sides(call)?, ends.all);
         if let Sides::Hosts = sides {
             // Queueing a small copy would take longer than doing it.
             if timing == Timing::Queued
                 && shape.size() < WORTH_SHARING
-                && !ends.iter().any(ByteRange::may_be_in_use)
+                && !ranges.iter().any(ByteRange::may_be_in_use)
                 && call.stream().is_idle()?
             {
                 timing = Timing::Blocking;
             }
             // The CPU then copies outside the stream's order, so the stream need not wait.
             if timing == Timing::Blocking {
-                ends.iter().try_for_each(ByteRange::wait)?;
+                ranges.iter().try_for_each(ByteRange::wait)?;
                 ranges = &[];
             }
         }
@@ -66,13 +135,7 @@ impl Queue {
         let fence = call.submit(ranges, |stream| {
             // A lease holds up `fork`, so the plan is made only once the waits are queued.
             let is_busy = || self.home().is_busy();
-            let mut plan = Plan::new(
-                gpu,
-                sides,
-                shape,
-                (timing, copy.host.is_borrowed()),
-                is_busy,
-            );
+            let mut plan = Plan::new(gpu, sides, shape, (timing, copy.is_borrowed()), is_busy);
             leases = std::mem::take(&mut plan.leases);
             let mut ending = Ending::Ended;
             for leg in &mut plan.legs {
@@ -146,8 +209,9 @@ struct Copying<'a> {
     queue: &'a Queue,
     sides: Sides,
     timing: Timing,
-    /// The host end of a copy across the link.
-    host: ByteRange<'a>,
+    /// The host's side of a copy across the link. Only a lone range may be borrowed.
+    hosts: &'a [ByteRange<'a>],
+    has_lane: bool,
     scratch: Scratch,
     /// Empties a download's slot.
     epilogue: Option<Epilogue>,
@@ -156,17 +220,27 @@ struct Copying<'a> {
 
 impl<'a> Copying<'a> {
     #[inline]
-    fn new(queue: &'a Queue, sides: Sides, timing: Timing, [src, dst]: [ByteRange<'a>; 2]) -> Self {
+    fn new(queue: &'a Queue, sides: Sides, timing: Timing, ends: Ranges<'a>) -> Self {
         let is_download = matches!(sides, Sides::Link(Direction::Down));
         Self {
             queue,
             sides,
             timing,
-            host: if is_download { dst } else { src },
+            hosts: if is_download {
+                ends.destinations()
+            } else {
+                ends.sources()
+            },
+            has_lane: false,
             scratch: Scratch::default(),
             epilogue: None,
             snapshot: None,
         }
+    }
+
+    #[inline]
+    fn is_borrowed(&self) -> bool {
+        self.hosts[0].is_borrowed()
     }
 
     /// Queues `leg`, or carries it out, and tells how the submission must end for it.
@@ -211,11 +285,11 @@ impl<'a> Copying<'a> {
         let tape = || Tape::new(shape.clone());
         // The CPU touches the host end outside the stream's order in these.
         if matches!(leg.strategy, Strategy::Driver | Strategy::Slot) {
-            self.host.wait()?;
+            self.hosts.iter().try_for_each(ByteRange::wait)?;
         }
         let is_finished_with = match leg.strategy {
             Strategy::Driver | Strategy::Slot => true,
-            _ => !self.host.is_borrowed(),
+            _ => !self.is_borrowed(),
         };
         let ending = match is_blocking && (direction == Direction::Down || !is_finished_with) {
             true => Ending::Awaited,
@@ -251,10 +325,15 @@ impl<'a> Copying<'a> {
             }
         }?;
         if is_queued {
+            let is_streamed = matches!(leg.strategy, Strategy::Streamed | Strategy::Snapshot);
+            self.has_lane |= is_streamed && self.snapshot.is_none();
             return Ok(ending);
         }
         // SAFETY: the leg's memory is valid, and the copy has ended when this returns.
-        leg.path = unsafe { staging::copy_and_wait(stream, &tape(), direction) }?;
+        let path = unsafe { staging::copy_and_wait(stream, &tape(), direction) }?;
+        if (leg.path, path) != (Path::Packed, Path::Pageable) {
+            leg.path = path;
+        }
         Ok(Ending::Ended)
     }
 
@@ -271,8 +350,8 @@ impl<'a> Copying<'a> {
             Sides::Hosts | Sides::Devices { .. } => Activity::Copy,
         };
         let mut note = self.queue.note_copy(activity, plan.path(), bytes)?;
-        let is_whole_upload = activity == Activity::Upload && self.host.size == bytes;
-        note.source = is_whole_upload.then_some(self.host.address);
+        let is_whole_upload = activity == Activity::Upload && self.hosts[0].size == bytes;
+        note.source = is_whole_upload.then_some(self.hosts[0].address);
         note.clock = match (&self.snapshot, self.sides, self.timing) {
             (Some(snapshot), ..) => Clock::Background(snapshot.downloaded().clone()),
             (_, Sides::Hosts, Timing::Blocking) => Clock::Caller,
@@ -303,15 +382,20 @@ impl<'a> Copying<'a> {
             (Some(_), None) => {}
         }
         // The fence that frees the memory, so that waiting for it also runs any epilogue.
-        if let Some(fence) = fence.as_ref().filter(|_| size > 0) {
-            self.queue.pace(fence.clone(), size);
+        if let Some(fence) = fence
+            .as_ref()
+            .filter(|_| size > 0 || self.timing == Timing::Queued)
+        {
+            self.queue.pace(fence, size, self.has_lane);
         }
         let Some(snapshot) = self.snapshot else {
             return fence;
         };
         // SAFETY: the caller keeps a borrowed destination, and a box is told of the fence below.
         let fence = unsafe { snapshot.download(fence.unwrap_or_else(Fence::passed)) };
-        (self.host.uses()).inspect(|uses| uses.add(self.host.bytes(), self.host.access, &fence));
+        for host in self.hosts {
+            (host.uses()).inspect(|uses| uses.add(host.bytes(), host.access, &fence));
+        }
         lock(self.queue.background()).insert_and_prune(&fence);
         Some(fence)
     }

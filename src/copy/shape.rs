@@ -50,6 +50,22 @@ pub(crate) enum Direction {
     Down,
 }
 
+impl Direction {
+    pub(super) fn reversed(self) -> Self {
+        match self {
+            Self::Up => Self::Down,
+            Self::Down => Self::Up,
+        }
+    }
+}
+
+/// Into how many stretches `runs` fall, in their order, on the host's side of a copy in `direction`.
+pub(super) fn host_stretches(runs: &[Run], direction: Direction) -> usize {
+    let is_gap =
+        |pair: &&[Run]| pair[0].host(direction) + pair[0].len as u64 != pair[1].host(direction);
+    runs.windows(2).filter(is_gap).count() + 1
+}
+
 /// `count` runs like `first`, each a pitch further on. No pitch is less than a run's length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rows {

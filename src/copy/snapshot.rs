@@ -7,11 +7,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use cudarc::driver::result;
+
 use super::dma;
 use super::shape::{Direction, Shape, Tape};
 use super::staging;
 use crate::error::Named;
-use crate::gpu::{Call, DeviceMemory, Ending, Fence, PerGpu, Stream, watcher};
+use crate::gpu::{Call, DeviceMemory, Ending, Fence, Gpu, PerGpu, Stream, watcher};
 use crate::{ErrorKind, Result, driver};
 
 /// Snapshots take no more than one part in this many of a GPU's memory.
@@ -19,6 +21,13 @@ const SHARE: usize = 16;
 
 /// The bytes that snapshots may still take on each GPU.
 static ALLOWANCE: PerGpu<AtomicUsize> = PerGpu::new();
+
+/// The most memory that copies may borrow on `gpu`, which must be current.
+pub(super) fn most_spare(gpu: &'static Gpu) -> Result<usize> {
+    static MOST: PerGpu<usize> = PerGpu::new();
+    let ask = || Ok(result::mem_get_info().named("cuMemGetInfo")?.1 / SHARE);
+    MOST.get_or_try_init(gpu, ask).copied()
+}
 
 /// Bytes taken from an allowance until this is dropped.
 struct Allowed(&'static AtomicUsize, usize);
@@ -43,10 +52,8 @@ impl Snapshot {
     /// The source stays valid, and the snapshot alive, until `stream` has passed this point.
     pub(super) unsafe fn take(stream: &Arc<Stream>, shape: &Shape) -> Result<Option<Self>> {
         let run = shape.contiguous().expect("only one run is snapshot");
-        let allowance = ALLOWANCE.get_or_try_init(stream.gpu(), || {
-            let (_, total) = cudarc::driver::result::mem_get_info().named("cuMemGetInfo")?;
-            Ok((total / SHARE).into())
-        })?;
+        let most = most_spare(stream.gpu())?;
+        let allowance = ALLOWANCE.get_or_init(stream.gpu(), || most.into());
         let take = |left: usize| left.checked_sub(run.len);
         if (allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take)).is_err() {
             return Ok(None);

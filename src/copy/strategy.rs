@@ -13,6 +13,8 @@ pub(super) const WORTH_SHARING: usize = 256 << 10;
 const LARGEST_SLOT: usize = 1 << 20;
 /// cudarc's upload of up to this size does not wait for its stream, so ours must not.
 const LARGEST_EARLY_RETURN: usize = 2 << 20;
+/// A smaller copy holds the multiprocessors or a stream for some tens of microseconds at most.
+pub(super) const WORTH_PACKING: usize = 2 << 20;
 /// From this size, queueing every chunk of a download would take the caller too long.
 const SMALLEST_SNAPSHOT: usize = 128 << 20;
 

@@ -33,6 +33,12 @@ pub(super) enum EventKind {
     Sleeping,
 }
 
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self, other)
+    }
+}
+
 static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
 
 impl Gpu {

@@ -3,10 +3,12 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::{CudaEvent, result};
 
-use super::context::{EventKind, Gpu};
+use super::context::{Bound, EventKind, Gpu};
+use super::fences::Fences;
+use super::stream::Stream;
 use crate::Result;
 use crate::base::lock;
 use crate::driver::{self, RelaxedCapture};
@@ -28,9 +30,13 @@ impl Timeline {
     }
 }
 
-/// Passes when some work has ended. Cloning and dropping make no driver call.
+/// The end of some queued work, from [`Queue::fence`](crate::Queue::fence) or a cudarc event.
+///
+/// The host can [`wait`](Self::wait) for it, ask whether it [`is_done`](Self::is_done), or await it,
+/// and a queue can [`wait_for`](crate::Queue::wait_for) it. Clones are the same fence.
 #[derive(Clone)]
-pub(crate) struct Fence(Arc<Signal>);
+#[must_use = "a fence holds nothing back by itself"]
+pub struct Fence(Arc<Signal>);
 
 enum Signal {
     Event(Event),
@@ -38,6 +44,8 @@ enum Signal {
     Host(OnceLock<Result<()>>),
     /// Work on the GPU, and a last step on the host that whoever first sees its end takes.
     Then(Fence, Mutex<Option<Epilogue>>, OnceLock<Result<()>>),
+    /// Work on the GPU, and other work that may outlast it on the host.
+    Joined(Fence, Fences),
 }
 
 /// The last step of some work, which needs the CPU.
@@ -48,6 +56,31 @@ pub(super) trait ForeignEvent: Send + Sync {
     fn handle(&self) -> sys::CUevent;
     /// Fails if the event may not have been recorded when it should have been.
     fn check(&self) -> Result<()>;
+}
+
+/// An event that the program has given up, so that it is not recorded again.
+struct Adopted(Option<CudaEvent>);
+
+impl ForeignEvent for Adopted {
+    fn handle(&self) -> sys::CUevent {
+        self.0
+            .as_ref()
+            .map_or(std::ptr::null_mut(), CudaEvent::cu_event)
+    }
+
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Adopted {
+    fn drop(&mut self) {
+        // cudarc's drop makes its context current; the guard undoes that.
+        match (Bound::keep_current(), self.0.take()) {
+            (Ok(_bound), event) => drop(event),
+            (Err(_), event) => std::mem::forget(event),
+        }
+    }
 }
 
 enum EventOwner {
@@ -99,6 +132,8 @@ impl Event {
         match answer {
             CUresult::CUDA_ERROR_NOT_READY => return Ok(false),
             CUresult::CUDA_SUCCESS => {}
+            // It stands for a node of a graph, and for no work that is running.
+            CUresult::CUDA_ERROR_CAPTURED_EVENT => return answer.named(name).map(|()| true),
             _ => self.gpu.outlast(name, || self.query())?,
         }
         match &self.position {
@@ -150,6 +185,39 @@ impl Fence {
         })))
     }
 
+    pub(crate) fn of_cudarc(event: CudaEvent) -> Self {
+        Self::of_foreign(Gpu::of(event.context()), Arc::new(Adopted(Some(event))))
+    }
+
+    /// A new event that stands for the part of the work that is [`on_gpu`](Self::on_gpu).
+    pub(crate) fn to_cudarc(&self) -> Result<CudaEvent> {
+        let Signal::Event(Event { gpu, .. }) = &*self.on_gpu().0 else {
+            unreachable!("the program is given only fences that begin with an event");
+        };
+        let _bound = gpu.bind()?;
+        // A stream of its own has no other work for the event to come after.
+        let (stream, event) = (Stream::create(gpu)?, gpu.context().new_event(None)?);
+        stream.wait_for(self.on_gpu())?;
+        record_event(stream.raw(), event.cu_event()).map(|()| event)
+    }
+
+    /// A fence that passes once this one, which is an event, and `others` have.
+    pub(crate) fn and(self, mut others: Fences) -> Self {
+        others.retain(|other| !self.follows(other));
+        match others.is_empty() {
+            true => self,
+            false => Self(Arc::new(Signal::Joined(self, others))),
+        }
+    }
+
+    /// The fence without the work that was [joined](Self::and) to it.
+    pub(crate) fn on_gpu(&self) -> &Self {
+        match &*self.0 {
+            Signal::Joined(first, _) => first,
+            _ => self,
+        }
+    }
+
     /// A fence for work on the host, which must end with [`open`](Self::open).
     pub(crate) fn on_host() -> Self {
         Self(Arc::new(Signal::Host(OnceLock::new())))
@@ -198,6 +266,9 @@ impl Fence {
         match &*self.0 {
             Signal::Event(event) => event.has_passed(),
             Signal::Host(slot) | Signal::Then(.., slot) => matches!(slot.get(), Some(Ok(()))),
+            Signal::Joined(first, others) => {
+                first.has_passed() && others.iter().all(Self::has_passed)
+            }
         }
     }
 
@@ -206,6 +277,13 @@ impl Fence {
         match &*self.0 {
             Signal::Event(event) => event.ask("cuEventQuery", || event.query()),
             Signal::Then(first, ..) => self.conclude(first.poll()),
+            // An error is told only once all the work has ended.
+            Signal::Joined(first, others) => {
+                match (others.iter().chain([first])).any(|fence| fence.poll() == Ok(false)) {
+                    true => Ok(false),
+                    false => self.wait().map(|()| true),
+                }
+            }
             Signal::Host(slot) => match slot.get() {
                 Some(outcome) => outcome.clone().map(|()| true),
                 None if driver::usable() => Ok(false),
@@ -214,8 +292,11 @@ impl Fence {
         }
     }
 
-    /// Waits for the work. Even after an error, it is no longer running.
-    pub(crate) fn wait(&self) -> Result<()> {
+    /// Waits for the work.
+    ///
+    /// # Errors
+    /// That of the work, if it failed. Even then it is no longer running.
+    pub fn wait(&self) -> Result<()> {
         match &*self.0 {
             Signal::Event(event) => {
                 // SAFETY: the event's owner keeps it alive.
@@ -224,6 +305,7 @@ impl Fence {
             }
             Signal::Then(first, ..) => self.conclude(first.wait().map(|()| true)).map(drop),
             Signal::Host(slot) => self.poll().and_then(|_| slot.wait().clone()),
+            Signal::Joined(first, others) => first.wait().and(others.wait()),
         }
     }
 
@@ -231,7 +313,7 @@ impl Fence {
     fn position(&self) -> Option<&(Arc<Timeline>, u64)> {
         match &*self.0 {
             Signal::Event(event) => event.position.as_ref(),
-            Signal::Host(_) | Signal::Then(..) => None,
+            Signal::Host(_) | Signal::Then(..) | Signal::Joined(..) => None,
         }
     }
 

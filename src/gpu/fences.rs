@@ -84,15 +84,38 @@ impl Backlog {
         self.fences.back().map(|(fence, _)| fence)
     }
 
+    /// Forgets the work that is known to have ended, and old work whose end would leave `most` or more.
+    pub(crate) fn keep_latest(&mut self, most: usize) {
+        while let Some((oldest, share)) = self.fences.front()
+            && (oldest.has_passed() || self.total - share >= most)
+        {
+            self.pop();
+        }
+    }
+
+    /// The oldest work that has not ended, unless all the work holds less than `most`.
+    pub(crate) fn oldest_if_at_least(&mut self, most: usize) -> Option<Fence> {
+        while self.total >= most {
+            match &self.fences.front()?.0 {
+                oldest if oldest.poll() == Ok(false) => return Some(oldest.clone()),
+                _ => self.pop(),
+            }
+        }
+        None
+    }
+
+    fn pop(&mut self) {
+        self.total -= self.fences.pop_front().map_or(0, |(_, share)| share);
+    }
+
     /// Waits for the oldest work until the rest holds no more than `most`. A failure is for that
     /// work's own handle to report.
     pub(crate) fn shrink_to(&mut self, most: usize) {
-        while let Some((oldest, share)) = self.fences.front()
+        while let Some((oldest, _)) = self.fences.front()
             && (oldest.has_passed() || self.total > most)
         {
             let _ = oldest.wait();
-            self.total -= share;
-            self.fences.pop_front();
+            self.pop();
         }
     }
 }

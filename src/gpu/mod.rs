@@ -25,7 +25,8 @@ pub(crate) mod watcher;
 
 pub(crate) use call::{Call, Ending, Work};
 pub(crate) use context::{Bound, Gpu};
-pub(crate) use fence::{Epilogue, Fence};
+pub(crate) use fence::Epilogue;
+pub use fence::Fence;
 pub(crate) use fences::{Backlog, Fences};
 pub(crate) use loan::Borrower;
 pub(crate) use memory::{DeviceMemory, new_slice};

@@ -171,6 +171,12 @@ impl<'a> ByteRange<'a> {
         }
     }
 
+    /// Whether work on it by `stream` makes all the later work of another stream wait.
+    pub(crate) fn holds_up_others_than(&self, stream: &Stream) -> bool {
+        matches!(&self.tracker, Tracker::Cudarc(slice)
+            if slice.eventless_stream(slice.gpu(stream.gpu()), stream).is_some())
+    }
+
     /// Whether a wait for its conflicting work might take any time.
     #[inline]
     pub(crate) fn may_be_in_use(&self) -> bool {

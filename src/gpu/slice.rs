@@ -64,7 +64,7 @@ impl<'a> SliceUses<'a> {
     /// The stream, of the slice's `gpu`, that is ordered with the work that leaves no events. None if
     /// there is no such work, or if `own` is that stream.
     #[inline]
-    fn eventless_stream(&self, gpu: &Gpu, own: &Stream) -> Option<sys::CUstream> {
+    pub(super) fn eventless_stream(&self, gpu: &Gpu, own: &Stream) -> Option<sys::CUstream> {
         let owner = self.owner?.cu_stream();
         let stream = if owner <= Stream::PER_THREAD || gpu.is_opened(self.context) {
             // The slice may be used on any thread's stream, and the default stream is ordered with

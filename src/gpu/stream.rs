@@ -63,6 +63,15 @@ impl Stream {
         Ok(Self::new(handle, gpu, None))
     }
 
+    /// As [`create`](Self::create), for kernels that go ahead of other streams' waiting ones.
+    pub(crate) fn create_urgent(gpu: &'static Gpu) -> Result<Self> {
+        let (mut handle, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: `handle` is valid for writing. The driver takes the highest priority that it has.
+        unsafe { sys::cuStreamCreateWithPriority(&mut handle, flags as u32, i32::MIN) }
+            .named("cuStreamCreateWithPriority")?;
+        Ok(Self::new(handle, gpu, None))
+    }
+
     /// A stream of `gpu` that is always idle: it only frees memory that nothing uses.
     pub(super) fn idle(gpu: &'static Gpu) -> Result<&'static Self> {
         static IDLE: PerGpu<Stream> = PerGpu::new();

@@ -15,7 +15,7 @@ use crate::error::Named;
 use crate::gpu::{Access, Call, Ending, Inspector, Note, Stream, Work};
 use crate::profile::{Activity, Cause};
 use crate::unified::{Holds, Target};
-use crate::{Error, Queue, Result};
+use crate::{Error, Fence, Fenced, Queue, Result};
 
 impl Queue {
     /// Begins the argument list of a kernel. Add one argument for each parameter, in order.
@@ -233,6 +233,18 @@ impl<'a> Launch<'a> {
             (arguments.iter()).try_for_each(|argument| argument.take_back(queue, &call))?;
         }
         Ok(())
+    }
+
+    /// As [`run`](Self::run), and gives a fence that passes when the kernel has ended.
+    ///
+    /// # Errors
+    /// Those of `run`.
+    ///
+    /// # Safety
+    /// As for `run`.
+    pub unsafe fn run_fenced(&mut self, config: LaunchConfig) -> Result<Fence> {
+        // SAFETY: the caller vouches for the kernel.
+        unsafe { self.run(config) }.and_then(|()| self.queue.to_fence())
     }
 
     /// # Safety

@@ -20,6 +20,8 @@ pub enum Path {
     Pageable,
     /// Staged: the source is pinned, but only borrowed, and the call is not to wait for a busy stream.
     BusyStream,
+    /// Staged: the host memory is pinned, but in many short pieces.
+    Packed,
     /// Staged where the host memory is pageable, and direct elsewhere.
     PartlyPinned,
     /// Left to the driver: the source is pageable, but small.
@@ -43,7 +45,7 @@ impl Path {
     pub fn route(self) -> Route {
         match self {
             Self::Pinned | Self::TwinMapped | Self::PinnedElsewhere => Route::Direct,
-            Self::Pageable | Self::BusyStream | Self::PartlyPinned => Route::Staged,
+            Self::Pageable | Self::BusyStream | Self::Packed | Self::PartlyPinned => Route::Staged,
             Self::Small | Self::NoStagingMemory | Self::SharedPageTables => Route::Driver,
             Self::Managed => Route::Managed,
             Self::SameGpu | Self::BetweenGpus => Route::DeviceToDevice,
@@ -60,6 +62,7 @@ impl Path {
             Self::PinnedElsewhere => "other code pinned the host memory",
             Self::Pageable => "the host memory is pageable",
             Self::BusyStream => "the source is borrowed, and the stream is busy",
+            Self::Packed => "the host memory is in many short pieces",
             Self::PartlyPinned => "only a part of the host memory is pinned",
             Self::Small => "the host memory is pageable, and too small to stage",
             Self::NoStagingMemory => "no memory could be pinned for staging",

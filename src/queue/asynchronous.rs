@@ -4,12 +4,14 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Mutex;
 
+use bytemuck::Pod;
+
 use super::handle::{Aliased, Transfer};
 use super::whole_ends;
 use crate::base::lock;
 use crate::copy::{Destination, Owned, Queue, Shape, Source, Timing, Tracked};
-use crate::gpu::{Fence, Fences};
-use crate::{Error, Failed, Result};
+use crate::gpu::{Access, ByteRange, Fence, Fences, Tracker, Uses};
+use crate::{Error, Failed, Result, View, ViewMut};
 
 impl Queue {
     /// Starts a copy of a host buffer, which the handle owns until the copy has ended.
@@ -145,12 +147,16 @@ fn own<B: Owned>(
 
 /// The work of a scope. Dropping it waits, so a panic does too.
 #[derive(Default)]
-struct Started(Mutex<Fences>);
+struct Started {
+    copies: Mutex<Fences>,
+    /// The work on the memory that the scope has lent.
+    lent: Uses,
+}
 
 impl Started {
     fn wait(&self) -> Result<()> {
-        let fences = std::mem::take(&mut *lock(&self.0));
-        fences.wait()
+        let copies = std::mem::take(&mut *lock(&self.copies));
+        (copies.wait()).and(self.lent.wait(0..u64::MAX, Access::Write))
     }
 }
 
@@ -218,11 +224,30 @@ impl<'scope> TransferScope<'scope, '_> {
         Ok(self.keep(dst, started))
     }
 
+    /// A view of borrowed memory that remembers queued work as a box does, so that it can be an end of a
+    /// [`Batch`](crate::Batch) or of [`Queue::copy_async`]. The scope waits for that work.
+    pub fn lend<T: Pod>(&'scope self, data: &'scope [T]) -> View<'scope, T> {
+        View::new(self.tracked(data))
+    }
+
+    /// As [`lend`](Self::lend), for writing. Dereferencing the view waits for its copies.
+    pub fn lend_mut<T: Pod>(&'scope self, data: &'scope mut [T]) -> ViewMut<'scope, T> {
+        ViewMut::new(self.tracked(&raw mut *data))
+    }
+
+    fn tracked<T>(&self, data: *const [T]) -> ByteRange<'scope> {
+        ByteRange::new::<T>(
+            data.cast::<T>() as u64,
+            data.len(),
+            Tracker::HostBox(&self.started.lent),
+        )
+    }
+
     /// Has the scope wait for `fence`.
     pub(crate) fn outlast(&self, fence: &Option<Fence>) {
         fence
             .iter()
-            .for_each(|fence| lock(&self.started.0).insert_and_prune(fence));
+            .for_each(|fence| lock(&self.started.copies).insert_and_prune(fence));
     }
 
     fn keep<B>(&self, buffer: Aliased<B>, (fence, _): (Option<Fence>, usize)) -> Transfer<B> {

@@ -105,7 +105,7 @@ impl<B> Transfer<B> {
     /// Whether the copy has ended, well or not, so that [`wait`](Self::wait) would not block.
     #[must_use]
     pub fn is_done(&self) -> bool {
-        self.fence.poll() != Ok(false)
+        self.fence.is_done()
     }
 
     /// Waits for the copy, and gives the buffer back.

@@ -1,8 +1,11 @@
 //! The public calls of `Queue`, a file for each family.
 
 mod asynchronous;
+mod batch;
 mod blocking;
+mod blocks;
 mod capture;
+mod fence;
 mod file;
 mod handle;
 mod pieces;
@@ -10,12 +13,15 @@ mod prefetch;
 mod streams;
 
 pub use asynchronous::TransferScope;
+pub use batch::Batch;
+pub use blocks::{Cuboid, Rect};
+pub use fence::Fenced;
 pub use file::{FileLoad, FileSave};
 pub use handle::Transfer;
-pub use pieces::{HostPiece, Piece, Rect};
+pub use pieces::{HostPiece, Piece};
 
+pub(crate) use blocks::rows_between;
 pub(crate) use handle::Aliased;
-pub(crate) use pieces::rows_between;
 
 use crate::copy::{Destination, Source};
 use crate::gpu::{ByteRange, Inspector};

@@ -1,8 +1,6 @@
-//! Copies of scattered pieces and of 2-D blocks.
+//! Copies of scattered pieces.
 
-use std::ops::Range;
-
-use crate::copy::{Destination, Queue, Rows, Run, Shape, Source, Timing};
+use crate::copy::{Destination, Queue, Run, Shape, Source, Timing};
 use crate::gpu::{Access, ByteRange};
 use crate::{Error, ErrorKind, Result};
 
@@ -15,62 +13,6 @@ pub struct Piece {
     pub dst: usize,
     /// How long it is.
     pub len: usize,
-}
-
-/// A block of a row-major matrix, in elements. For a column-major one, swap rows and columns.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rect {
-    /// The rows of the block.
-    pub rows: Range<usize>,
-    /// The columns of the block.
-    pub columns: Range<usize>,
-    /// The distance from one row of the matrix to the next.
-    pub pitch: usize,
-}
-
-impl Rect {
-    /// The block at `rows` and `columns` of a matrix whose rows are `pitch` apart.
-    pub fn new(rows: Range<usize>, columns: Range<usize>, pitch: usize) -> Self {
-        Self {
-            rows,
-            columns,
-            pitch,
-        }
-    }
-
-    /// The whole of a matrix with no gaps between its rows.
-    pub fn dense(rows: usize, columns: usize) -> Self {
-        Self::new(0..rows, 0..columns, columns)
-    }
-
-    /// The offset of the first element, if the block lies within `len` elements.
-    fn offset_within(&self, len: usize, side: &str) -> Result<usize> {
-        let Self {
-            rows,
-            columns,
-            pitch,
-        } = self;
-        let end = match rows.is_empty() || columns.is_empty() {
-            true => Some(0),
-            false => {
-                ((rows.end - 1).checked_mul(*pitch)).and_then(|row| row.checked_add(columns.end))
-            }
-        };
-        let is_ordered = rows.start <= rows.end && columns.start <= columns.end;
-        match end {
-            Some(0) if is_ordered => Ok(0),
-            Some(end) if is_ordered && end <= len && columns.end <= *pitch => {
-                Ok(rows.start * pitch + columns.start)
-            }
-            _ => Err(Error::new(
-                ErrorKind::InvalidArgument,
-                format_args!(
-                    "rows {rows:?} and columns {columns:?}, at a pitch of {pitch}, do not lie \
-                     within the {side}'s {len} elements"
-                ),
-            )),
-        }
-    }
 }
 
 /// A host slice `S` and its offset, in elements, in the other end of [`Queue::gather`] or
@@ -111,15 +53,8 @@ impl Queue {
     {
         let inspector = self.inspector()?;
         let (src, dst) = (src.byte_range(inspector), dst.byte_range_mut(inspector));
-        let runs = pieces.iter().enumerate().map(|(index, piece)| {
-            Ok(Run {
-                src: place::<S::Elem>(index, piece.src, piece.len, &src, "source")?,
-                dst: place::<S::Elem>(index, piece.dst, piece.len, &dst, "destination")?,
-                len: piece.len * size_of::<S::Elem>(),
-            })
-        });
-        let runs = disjoint::<S::Elem>(runs.collect::<Result<_>>()?, &dst)?;
-        // SAFETY: `place` has checked every run.
+        let runs = runs_of(pieces, &src, &dst)?;
+        // SAFETY: `runs_of` has checked every run.
         unsafe { self.copy_part([src, dst], Shape::of_runs(runs)) }
     }
 
@@ -141,11 +76,18 @@ impl Queue {
             let (offset, piece) = piece.into_parts();
             Ok(Run {
                 src: piece.as_ptr() as u64,
-                dst: place::<D::Elem>(index, offset, piece.len(), &dst, "destination")?,
+                dst: place(
+                    index,
+                    offset,
+                    piece.len(),
+                    &dst,
+                    size_of::<D::Elem>(),
+                    "destination",
+                )?,
                 len: size_of_val(piece),
             })
         });
-        let runs = disjoint::<D::Elem>(runs.collect::<Result<_>>()?, &dst)?;
+        let runs = disjoint(runs.collect::<Result<_>>()?, &dst)?;
         // SAFETY: the sources are borrowed for `'a`, and `place` has checked the rest.
         unsafe { self.copy_part([many_slices(), dst], Shape::of_runs(runs)) }
     }
@@ -167,7 +109,14 @@ impl Queue {
         let runs = pieces.into_iter().enumerate().map(|(index, piece)| {
             let (offset, piece) = piece.into_parts();
             Ok(Run {
-                src: place::<S::Elem>(index, offset, piece.len(), &src, "source")?,
+                src: place(
+                    index,
+                    offset,
+                    piece.len(),
+                    &src,
+                    size_of::<S::Elem>(),
+                    "source",
+                )?,
                 len: size_of_val(piece),
                 dst: piece.as_mut_ptr() as u64,
             })
@@ -177,38 +126,10 @@ impl Queue {
         unsafe { self.copy_part([src, many_slices().with(Access::Write)], shape) }
     }
 
-    /// Copies a block of one matrix to a block of the same shape in another.
-    ///
-    /// ```no_run
-    /// use cuheap::Rect;
-    ///
-    /// # let queue = cuheap::Queue::open(0)?;
-    /// let image = vec![0u8; 1080 * 1920];
-    /// let mut crop = queue.zeros(224 * 224)?;
-    /// queue.copy_2d(&image, Rect::new(100..324, 500..724, 1920), &mut crop, Rect::dense(224, 224))?;
-    /// # Ok::<(), cuheap::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`ErrorKind::InvalidArgument`] if a block lies outside its matrix, and
-    /// [`ErrorKind::LengthMismatch`] if the two differ in shape.
-    #[track_caller]
-    pub fn copy_2d<S, D>(&self, src: &S, from: Rect, dst: &mut D, to: Rect) -> Result<()>
-    where
-        S: ?Sized + Source,
-        D: ?Sized + Destination<Elem = S::Elem>,
-    {
-        let inspector = self.inspector()?;
-        let (src, dst) = (src.byte_range(inspector), dst.byte_range_mut(inspector));
-        let rows = rows_between((&from, &src), (&to, &dst), ["source", "destination"])?;
-        // SAFETY: `rows_between` has checked both blocks.
-        unsafe { self.copy_part([src, dst], Shape::of_rows(rows)) }
-    }
-
     /// # Safety
     /// The shape lies within the ends, or in host slices that are borrowed as the ends say.
     #[track_caller]
-    unsafe fn copy_part(&self, ends: [ByteRange; 2], shape: Shape) -> Result<()> {
+    pub(super) unsafe fn copy_part(&self, ends: [ByteRange; 2], shape: Shape) -> Result<()> {
         let call = self.call()?;
         // SAFETY: the caller has checked the shape, and a blocking copy outlasts no borrow.
         unsafe { self.copy_shape(&call, ends, shape, Timing::Blocking) }.map(drop)
@@ -220,41 +141,32 @@ fn many_slices() -> ByteRange<'static> {
     ByteRange::borrowed::<u8>(&[])
 }
 
-/// The rows between two blocks, each given with its matrix. `sides` names the matrices in errors.
-pub(crate) fn rows_between(
-    (from, src): (&Rect, &ByteRange),
-    (to, dst): (&Rect, &ByteRange),
-    sides: [&str; 2],
-) -> Result<Rows> {
-    let size = src.element_size();
-    let src = src.address + (from.offset_within(src.len, sides[0])? * size) as u64;
-    let dst = dst.address + (to.offset_within(dst.len, sides[1])? * size) as u64;
-    let (count, width) = (from.rows.len(), from.columns.len());
-    if (count, width) != (to.rows.len(), to.columns.len()) {
-        return Err(Error::new(
-            ErrorKind::LengthMismatch,
-            format_args!(
-                "the source block is {count} by {width} and the destination block is {} by {}",
-                to.rows.len(),
-                to.columns.len()
-            ),
-        ));
+/// The runs of `pieces`, if they lie within both ends and are disjoint in `dst`.
+pub(super) fn runs_of(pieces: &[Piece], src: &ByteRange, dst: &ByteRange) -> Result<Vec<Run>> {
+    let (mut runs, size) = (Vec::with_capacity(pieces.len()), src.element_size());
+    for (index, piece) in pieces.iter().enumerate() {
+        runs.push(Run {
+            src: place(index, piece.src, piece.len, src, size, "source")?,
+            dst: place(index, piece.dst, piece.len, dst, size, "destination")?,
+            len: piece.len * size,
+        });
     }
-    // Only an empty block or a single row can have lengths or pitches that overflow.
-    let len = if count == 0 { 0 } else { width * size };
-    Ok(Rows {
-        first: Run { src, dst, len },
-        count,
-        src_pitch: from.pitch.saturating_mul(size),
-        dst_pitch: to.pitch.saturating_mul(size),
-    })
+    disjoint(runs, dst)
 }
 
-/// The address of piece `index`, if its `len` elements at `start` lie within `whole`.
-fn place<T>(index: usize, start: usize, len: usize, whole: &ByteRange, side: &str) -> Result<u64> {
+/// The address of piece `index`, if its `len` elements of `size` bytes at `start` lie within `whole`.
+#[inline]
+fn place(
+    index: usize,
+    start: usize,
+    len: usize,
+    whole: &ByteRange,
+    size: usize,
+    side: &str,
+) -> Result<u64> {
     let room = whole.len;
     if start.checked_add(len).is_some_and(|end| end <= room) {
-        return Ok(whole.address + (start * size_of::<T>()) as u64);
+        return Ok(whole.address + (start * size) as u64);
     }
     Err(Error::new(
         ErrorKind::InvalidArgument,
@@ -265,7 +177,7 @@ fn place<T>(index: usize, start: usize, len: usize, whole: &ByteRange, side: &st
 }
 
 /// Sorts `runs` by destination, and refuses them if they overlap there.
-fn disjoint<T>(mut runs: Vec<Run>, dst: &ByteRange) -> Result<Vec<Run>> {
+fn disjoint(mut runs: Vec<Run>, dst: &ByteRange) -> Result<Vec<Run>> {
     runs.retain(|run| run.len > 0);
     runs.sort_unstable_by_key(|run| run.dst);
     match (runs.windows(2)).find(|pair| pair[0].dst + pair[0].len as u64 > pair[1].dst) {
@@ -274,7 +186,7 @@ fn disjoint<T>(mut runs: Vec<Run>, dst: &ByteRange) -> Result<Vec<Run>> {
             ErrorKind::InvalidArgument,
             format_args!(
                 "two pieces write element {} of the destination",
-                (pair[1].dst - dst.address) as usize / size_of::<T>()
+                (pair[1].dst - dst.address) as usize / dst.element_size()
             ),
         )),
     }

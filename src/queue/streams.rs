@@ -72,16 +72,6 @@ impl Queue {
     pub fn is_idle(&self) -> Result<bool> {
         Ok(self.call()?.stream().is_idle()? & lock(self.background()).poll()?)
     }
-
-    /// Puts this queue's later work behind all that `other` has queued so far. The host does not
-    /// wait.
-    ///
-    /// # Errors
-    /// Those of [`Queue`], for either queue.
-    pub fn wait_for(&self, other: &Queue) -> Result<()> {
-        let fence = other.call()?.stream().fence()?;
-        self.call()?.stream().wait_for(&fence)
-    }
 }
 
 /// A queue on a stream that the program already has: default, per-thread or created.

@@ -8,6 +8,7 @@ mod common;
 mod model;
 
 mod asynchronous;
+mod batches;
 mod blocking;
 mod boxes;
 mod capture;

@@ -15,7 +15,9 @@ pub(super) use pipeline::drive;
 pub(crate) use populate::ask_for_huge_pages;
 pub(super) use ring::SLOTS;
 pub(super) use sink::Sink;
-pub(super) use streamed::{queue_on_host, stream, through_slot, through_slot_in_order};
+pub(super) use streamed::{
+    MOST_BACKLOG, queue_on_host, stream, through_slot, through_slot_in_order,
+};
 
 use std::fs::File;
 use std::io;

@@ -28,7 +28,7 @@ const SERIES_CHUNK: usize = 8 << 20;
 /// About as much as a core can fetch while a small DMA runs.
 const LONGEST_PREFETCH: usize = 64 << 10;
 /// With this many copies queued on a lane, the next call waits for the oldest.
-const MOST_BACKLOG: usize = 16;
+pub(in crate::copy) const MOST_BACKLOG: usize = 16;
 
 /// Queues `tape` through pinned memory of its own, and does the CPU's half outside the stream's
 /// order: an upload's now, and a download's in `epilogue`. False, with nothing queued, if that memory

@@ -1,0 +1,313 @@
+//! Batches over many buffers, fences, and a queue's room.
+
+use cuheap::cudarc::driver::{CudaEvent, CudaSlice};
+use cuheap::{Cuboid, Device, ErrorKind, Fence, Path, Piece, Pinned, Queue, Rect, Unified};
+use cuheap_support::{Gate, kernels, random, sim};
+
+use crate::common::*;
+
+const PAGE: usize = 4096;
+const PAGES: usize = 512;
+
+/// By default a GPU has eight hardware queues, and streams that share one wait for each other.
+#[track_caller]
+fn with_gates(body: impl FnOnce(Queue)) {
+    alone_with(&[("CUDA_DEVICE_MAX_CONNECTIONS", "32")], || body(queue()));
+}
+
+/// Pieces that lay `count` pages of a tensor, in no order, side by side.
+fn packing(count: usize) -> Vec<Piece> {
+    let piece = |index: usize| Piece {
+        src: index * 37 % PAGES * PAGE,
+        dst: index * PAGE,
+        len: PAGE,
+    };
+    (0..count).map(piece).collect()
+}
+
+fn reversed(pieces: &[Piece]) -> Vec<Piece> {
+    (pieces.iter().map(|&Piece { src, dst, len }| Piece {
+        src: dst,
+        dst: src,
+        len,
+    }))
+    .collect()
+}
+
+fn applied(pieces: &[Piece], from: &[u8], mut to: Vec<u8>) -> Vec<u8> {
+    for &Piece { src, dst, len } in pieces {
+        to[dst..][..len].copy_from_slice(&from[src..][..len]);
+    }
+    to
+}
+
+#[test]
+fn pages_of_many_tensors_are_swapped_out_and_in() {
+    on_every_stream(|queue| {
+        // One count is below the size from which pieces are packed on the GPU, and one above.
+        for count in [3, 150] {
+            let contents: Vec<_> = (0..5)
+                .map(|seed| random::bytes(seed, PAGES * PAGE))
+                .collect();
+            let mut tensors: Vec<CudaSlice<u8>> =
+                (contents.iter().map(|bytes| queue.upload(bytes).unwrap())).collect();
+            let (out, size) = (packing(count), count * PAGE);
+            let mut host = Pinned::<[u8]>::zeroed(5 * size);
+            stall(&queue, BRIEF);
+            let mut batch = queue.batch();
+            for (tensor, part) in tensors.iter().zip(host.view_mut(..).into_chunks(size)) {
+                batch.copy_pieces(tensor, part, &out);
+            }
+            batch.submit().unwrap();
+            for tensor in &mut tensors {
+                queue.stream().memset_zeros(tensor).unwrap();
+            }
+            let mut batch = queue.batch();
+            for (tensor, part) in tensors.iter_mut().zip(host.view(..).into_chunks(size)) {
+                batch.copy_pieces(part, tensor, reversed(&out));
+            }
+            pollster::block_on(batch.submit().unwrap()).unwrap();
+            for ((tensor, bytes), saved) in tensors.iter().zip(&contents).zip(host.chunks(size)) {
+                assert_same(saved, &applied(&out, bytes, vec![0; size]));
+                let expected = applied(&reversed(&out), saved, vec![0; PAGES * PAGE]);
+                assert_same(&queue.stream().clone_dtoh(tensor).unwrap(), &expected);
+            }
+        }
+    });
+}
+
+#[test]
+fn no_kernel_crosses_the_link_with_megabytes_of_pieces() {
+    alone_with(&[("CUHEAP_SIM", "1")], || {
+        let (queue, bytes) = (queue(), random::bytes(1, 3 * PAGES * PAGE));
+        let (mut host, mut on_gpu) = (Pinned::from(&bytes[..]), queue.zeros(bytes.len()).unwrap());
+        let piece = |src: usize, dst: usize| Piece {
+            src: src * PAGE,
+            dst: dst * PAGE,
+            len: PAGE,
+        };
+        let counts = || ["cuLaunchKernel", "cuMemcpyAsync"].map(sim::calls);
+
+        let to_gaps: Vec<_> = (0..PAGES).map(|page| piece(page, 3 * page)).collect();
+        queue.copy_pieces(&host, &mut on_gpu, &to_gaps).unwrap();
+        assert_eq!((counts(), queue.last_path()), ([1, 1], Some(Path::Pinned)));
+        queue
+            .copy_pieces(&on_gpu, &mut host, &reversed(&to_gaps))
+            .unwrap();
+        assert_eq!(counts(), [2, 2]);
+        assert_same(&host, &bytes);
+
+        let from_gaps: Vec<_> = (0..PAGES).map(|page| piece(3 * page, page)).collect();
+        queue.copy_pieces(&host, &mut on_gpu, &from_gaps).unwrap();
+        assert_eq!((counts()[0], queue.last_path()), (2, Some(Path::Packed)));
+        let expected = applied(
+            &from_gaps,
+            &bytes,
+            applied(&to_gaps, &bytes, vec![0; bytes.len()]),
+        );
+        assert_same(&queue.download(&on_gpu).unwrap(), &expected);
+    });
+}
+
+#[test]
+fn one_batch_goes_every_way_between_every_kind() {
+    let (queue, bytes) = (queue(), random::bytes(2, 3 * PAGES * PAGE));
+    let gaps: Vec<_> = (0..PAGES)
+        .map(|page| Piece {
+            src: 3 * page * PAGE,
+            dst: 2 * page * PAGE + 1,
+            len: PAGE + 1,
+        })
+        .collect();
+    let expected = applied(&gaps, &bytes, vec![0; bytes.len()]);
+    let (on_gpu, unified) = (
+        Device::from_slice(&queue, &bytes).unwrap(),
+        Unified::from(bytes.clone()),
+    );
+    let [mut up, mut within, mut placed] = [(); 3].map(|()| queue.zeros(bytes.len()).unwrap());
+    let [mut down, mut beside, mut small] = [bytes.len(), bytes.len(), 10].map(|len| vec![0; len]);
+    let scoped = queue.scope(|scope| {
+        stall(&queue, BRIEF);
+        let (mut batch, mut small) = (queue.batch(), scope.lend_mut(&mut small));
+        batch
+            .copy_pieces(scope.lend(&bytes), &mut up, &gaps)
+            .copy_pieces(&on_gpu, scope.lend_mut(&mut down), &gaps)
+            .copy_pieces(&on_gpu, &mut within, &gaps)
+            .copy_pieces(scope.lend(&bytes), scope.lend_mut(&mut beside), &gaps)
+            .copy_pieces(&unified, &mut placed, &gaps)
+            .copy_2d(
+                &on_gpu,
+                Rect::new(1..6, 3..5, 7),
+                &mut small,
+                Rect::dense(5, 2),
+            );
+        batch.submit()?;
+        assert_eq!(small[8..], bytes[38..40]);
+        Ok(())
+    });
+    scoped.unwrap();
+    let on_gpu = [up, within, placed].map(|slice| queue.download(&slice).unwrap());
+    (on_gpu.iter().chain([&down, &beside])).for_each(|found| assert_same(found, &expected));
+}
+
+#[test]
+fn a_batch_with_a_fault_names_the_copy_and_copies_nothing() {
+    let (queue, host) = (queue(), Pinned::from(vec![1u8; 8]));
+    let [mut first, mut second] = [8, 9].map(|len| queue.zeros::<u8>(len).unwrap());
+    let mut batch = queue.batch();
+    batch.copy(&host, &mut first).copy(&host, &mut second);
+    assert_error(
+        batch.submit(),
+        ErrorKind::LengthMismatch,
+        &["copy 1", "8", "9"],
+    );
+    assert_all(&queue.download(&first).unwrap(), 0);
+    assert!(queue.batch().submit().unwrap().is_done());
+}
+
+#[test]
+fn a_3d_block_is_copied_and_one_outside_its_array_is_refused() {
+    let (queue, volume) = (queue(), Pinned::from_fn(6 * 5 * 7, |index| index as u16));
+    let from = Cuboid::new(2..5, Rect::new(1..3, 3..7, 7), 35);
+    let indices =
+        (2..5).flat_map(|z| (1..3).flat_map(move |y| (3..7).map(move |x| z * 35 + y * 7 + x)));
+    let (mut on_gpu, expected): (_, Vec<u16>) = (queue.zeros(24).unwrap(), indices.collect());
+    let mut batch = queue.batch();
+    batch.copy_3d(&volume, from.clone(), &mut on_gpu, Cuboid::dense(3, 2, 4));
+    batch.submit().unwrap();
+    assert_eq!(queue.download(&on_gpu).unwrap(), expected);
+
+    let mut back = vec![0; 210];
+    let mut copy_to = |to| queue.copy_3d(&on_gpu, Cuboid::dense(3, 2, 4), &mut back, to);
+    assert_error(
+        copy_to(Cuboid {
+            planes: 4..7,
+            ..from.clone()
+        }),
+        ErrorKind::InvalidArgument,
+        &["plane 6"],
+    );
+    assert_error(
+        copy_to(Cuboid {
+            pitch: 10,
+            ..from.clone()
+        }),
+        ErrorKind::InvalidArgument,
+        &["destination"],
+    );
+    assert_error(
+        copy_to(Cuboid::dense(2, 2, 4)),
+        ErrorKind::LengthMismatch,
+        &["3 planes"],
+    );
+    copy_to(from).unwrap();
+    assert!(back.into_iter().filter(|&value| value > 0).eq(expected));
+}
+
+#[test]
+fn a_fence_holds_back_the_host_a_task_a_queue_and_an_event() {
+    with_gates(|queue| {
+        let other = queue.sibling().unwrap();
+        let gate = Gate::on(queue.stream());
+        let fence = queue.fence().unwrap();
+        let event = CudaEvent::try_from(&fence).unwrap();
+        other.wait_for(&fence).unwrap();
+        let adopted = Fence::from(other.stream().record_event(None).unwrap());
+        assert!(!(fence.is_done() || event.is_complete() || adopted.is_done()) && gate.is_shut());
+        drop(gate);
+        pollster::block_on(adopted.into_future()).unwrap();
+        assert!(fence.is_done());
+        fence.wait().unwrap();
+        event.synchronize().unwrap();
+
+        // It stands for the earlier work alone.
+        let (fence, gate) = (queue.fence().unwrap(), Gate::on(queue.stream()));
+        fence.wait().unwrap();
+        assert!(gate.is_shut());
+    });
+}
+
+#[test]
+fn a_launch_gives_a_fence() {
+    let queue = queue();
+    let (kernel, mut data) = (
+        kernels::load(queue.context(), "slow_add_u32"),
+        Pinned::new(0u32),
+    );
+    let mut launch = queue.launch(&kernel);
+    launch
+        .arg(BRIEF.as_nanos() as u64)
+        .arg(1u64)
+        .arg(5u32)
+        .read_write(&mut data)
+        .in_place();
+    // SAFETY: the arguments are the kernel's.
+    unsafe { launch.run_fenced(ONE_BLOCK) }
+        .unwrap()
+        .wait()
+        .unwrap();
+    assert_eq!(data.try_read().map(|value| *value), Ok(5));
+}
+
+#[test]
+fn a_fence_covers_a_download_that_ends_in_the_background() {
+    let queue = queue();
+    let on_gpu = Device::<[u8]>::zeroed(&queue, 128 * MIB).unwrap();
+    let download = queue.download_async(&on_gpu, vec![1; 128 * MIB]).unwrap();
+    queue.fence().unwrap().wait().unwrap();
+    assert!(download.is_done());
+}
+
+#[test]
+fn a_caller_that_asks_for_room_is_never_blocked() {
+    fn fill(queue: &Queue, mut start: impl FnMut()) {
+        let (gate, mut started) = (Gate::on(queue.stream()), 0);
+        while queue.has_room() {
+            start();
+            started += 1;
+        }
+        assert!(gate.is_shut() && started >= 16, "after {started} copies");
+        drop(gate);
+        pollster::block_on(queue.room());
+        assert!(queue.has_room());
+        queue.synchronize().unwrap();
+    }
+    with_gates(|queue| {
+        let mut on_gpu = Device::<[u8]>::zeroed(&queue, 3 * MIB).unwrap();
+        for size in [100, MIB, 3 * MIB] {
+            let source = std::sync::Arc::<[u8]>::from(vec![1; size]);
+            fill(&queue, || {
+                drop(
+                    queue
+                        .upload_async(source.clone(), &mut on_gpu.view_mut(..size))
+                        .unwrap(),
+                )
+            });
+        }
+    });
+}
+
+#[test]
+fn the_default_stream_does_not_wait_for_a_slices_bytes_to_cross_the_link() {
+    with_gates(|queue| {
+        let (program, other) = (
+            Origin::Default { tracking: true }.queue(),
+            queue.sibling().unwrap(),
+        );
+        let bytes = random::bytes(3, 4 * MIB);
+        let mut slice = program.upload(&bytes).unwrap();
+        // The download's second half cannot begin while this upload holds its destination.
+        let (mut host, mut unused) = (
+            Pinned::<[u8]>::zeroed(4 * MIB),
+            Device::<[u8]>::zeroed(&other, 1).unwrap(),
+        );
+        let gate = Gate::on(other.stream());
+        other.copy_async(&host.view(..1), &mut unused).unwrap();
+        queue.copy_async(&slice, &mut host).unwrap();
+        program.stream().memset_zeros(&mut slice).unwrap();
+        program.synchronize().unwrap();
+        assert!(gate.is_shut());
+        drop(gate);
+        assert_same(&host, &bytes);
+    });
+}
