@@ -272,6 +272,6 @@ pub(crate) fn start_move(
     holds.push(need);
     match holds.take_at_once(&target) {
         Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(()),
-        taken => taken,
+        taken => taken.map(|()| holds.resident(0).listing.note_hint()),
     }
 }

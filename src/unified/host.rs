@@ -7,6 +7,7 @@
 //!    [`Buffer::reach`] sees to that, and a window holds only such bytes.
 //! 2. Without an exclusive borrow, only bytes that are *not* current on the host are written there.
 //!    `bring_to_host` is the one writer, it is given only such bytes, and it runs under the lock.
+//!    Pinning copies to new pages, and keeps the old ones until the next exclusive borrow.
 //! 3. A byte stops being current on the host only under an exclusive borrow, which no reference outlives.
 //!    `Buffer::enter` closes the windows first.
 //!

@@ -17,6 +17,7 @@ mod interop;
 mod movers;
 mod pager;
 mod pages;
+mod pinning;
 mod read_ahead;
 mod transfer;
 mod typed;

@@ -22,6 +22,8 @@ use crate::gpu::{Access, Gpu, PerGpu};
 const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
 /// A range that comes back this many times sooner than the others do outranks them all.
 const HOT: u64 = 4;
+/// How many ranges of its size a program may ask for ahead, before the first can be evicted again.
+const HINTS_AHEAD: u64 = 8;
 /// A buffer remembers about this many ranges that are not resident.
 const MOST_HISTORIES: usize = 1 << 14;
 
@@ -164,6 +166,12 @@ impl Listing {
         self.history.fetched_then.store(fetched, Relaxed);
         self.history.is_fresh.store(true, Relaxed);
         self.history.is_written.store(false, Relaxed);
+    }
+
+    /// Keeps a range that the program has asked for through the next few fetches, or until its use.
+    pub(super) fn note_hint(&self) {
+        let until = self.pager.fetched.load(Relaxed) + HINTS_AHEAD * self.size as u64;
+        self.history.fetched_then.store(until, Relaxed);
     }
 
     /// Notes a use, and gives the range to fetch ahead after it, if there is one.

@@ -135,7 +135,7 @@ fn threads_may_name_the_same_mappings_in_either_order() -> Result<()> {
                     .run(GRID)
             }?;
         }
-        Ok::<_, cuheap::Error>(exited(&queue, total)?)
+        exited(&queue, total)
     };
     thread::scope(|scope| {
         scope.spawn(|| assert_eq!(accumulate(&two, &three), Ok(vec![12_000.0])));

@@ -16,7 +16,7 @@ fn an_update_moves_just_the_part_that_it_names() -> Result<()> {
     add(&queue, &mut data, 6, 10)?;
     queue.update_host(&mut data[2..5])?;
     assert_eq!(*data, [2, 2, 12, 11, 11, 2]);
-    assert_eq!(counts(&queue, &data), Some((1, 0)));
+    assert_eq!(counts(&queue, &data), Some((0, 1)));
 
     let mut absent = [0u32; 2];
     assert_fails(

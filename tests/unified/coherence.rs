@@ -57,8 +57,8 @@ fn one_element_moves_alone_and_pins_nothing() {
         const N: usize = 4 * MIB;
         let mut data = on_gpu(queue, N, 7)?;
         assert_eq!(cuheap::stats().kind(Kind::Plain).live, 0);
-        assert_eq!(bytes_moved(|| Ok(assert_eq!(data[N / 2], 7))), (0, 4));
-        assert_eq!(bytes_moved(|| Ok(data[5] = 1)), (0, 4));
+        assert_eq!(host_moves(|| assert_eq!(data[N / 2], 7))), (0, 4);
+        assert_eq!(host_moves(|| data[5] = 1)), (0, 4);
         assert_eq!(bytes_moved(|| add(queue, &mut data, N, 1)), (4, 0));
         assert!(cuheap::stats().kind(Kind::Pinned).live < 4 * N);
 
@@ -99,7 +99,7 @@ fn a_halo_exchange_moves_only_the_halos() {
             bytes_moved(|| queue.update_host_2d(b, column(0))),
             (0, 4 * W)
         );
-        let read = bytes_moved(|| Ok((0..W - 1).for_each(|row| assert_eq!(b[row * W], 31))));
+        let read = host_moves(|| (0..W - 1).for_each(|row| assert_eq!(b[row * W], 31)));
         assert_eq!(read, (0, 0));
         Ok(())
     });
@@ -189,7 +189,7 @@ fn calls_wait_only_for_the_bytes_that_they_name() {
         drop(on_gpu(queue, N, 1)?);
         assert!(gate.is_shut());
         drop(gate);
-        assert_eq!(bytes_moved(|| Ok(assert_eq!(data[0], 3))), (0, 0));
+        assert_eq!(host_moves(|| assert_eq!(data[0], 3))), (0, 0);
         Ok(())
     });
 }

@@ -66,6 +66,14 @@ pub fn bytes_moved(body: impl FnOnce() -> Result<()>) -> (usize, usize) {
     )
 }
 
+/// As [`bytes_moved`], for host accesses.
+pub fn host_moves(body: impl FnOnce()) -> (usize, usize) {
+    bytes_moved(|| {
+        body();
+        Ok(())
+    })
+}
+
 /// The numbers of `range`.
 pub fn counting(range: Range<usize>) -> Vec<u32> {
     range.map(|number| number as u32).collect()

@@ -179,3 +179,22 @@ fn nothing_is_fetched_or_moved_under_an_exclusive_reference() {
         Ok(())
     });
 }
+
+#[test]
+fn hints_for_several_blocks_do_not_evict_each_other() {
+    limited(LIMIT, |queue| {
+        let mut blocks = Blocks::new(48, false);
+        (0..3).try_for_each(|_| blocks.sweep(queue, false))?;
+        let wanted = &mut blocks.buffers[..8];
+        wanted.iter().try_for_each(Unified::evict)?;
+        let _fills_the_room = cuheap::Device::<[u32]>::zeroed(queue, 8 * N)?;
+        wanted.iter().try_for_each(|block| queue.prefetch(block))?;
+        let uses = moved(|| {
+            wanted
+                .iter_mut()
+                .try_for_each(|block| add(queue, block, N, 1))
+        });
+        assert_eq!(uses.uploaded, uses.fetched_ahead);
+        Ok(())
+    });
+}
