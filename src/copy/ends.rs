@@ -28,7 +28,7 @@ pub(crate) trait UnifiedEnds: Sync {
     /// The path of such a copy's own bytes, as things stand.
     fn path(&self, queue: &Queue, ends: [ByteRange; 2]) -> Result<Path>;
 
-    /// Calls `fill`, which overwrites `ranges`, with such ranges placed on the queue's GPU.
+    /// Calls `fill`, which reads or overwrites `ranges` as they say, with such ranges placed on the queue's GPU.
     fn overwrite(
         &self,
         queue: &Queue,

@@ -220,7 +220,7 @@ impl UnifiedEnds for Ends {
         let (target, mut holds) = (Target::of(queue, call), Holds::default());
         let add = |range: &ByteRange<'_>| range.is_unified() && range.size > 0;
         let indices: Vec<_> = (ranges.iter())
-            .map(|range| add(range).then(|| holds.add(range, false)))
+            .map(|range| add(range).then(|| holds.add(range, range.access == Access::Read)))
             .collect();
         holds.take(&target)?;
         let uses = Default::default();

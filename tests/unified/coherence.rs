@@ -57,8 +57,8 @@ fn one_element_moves_alone_and_pins_nothing() {
         const N: usize = 4 * MIB;
         let mut data = on_gpu(queue, N, 7)?;
         assert_eq!(cuheap::stats().kind(Kind::Plain).live, 0);
-        assert_eq!(host_moves(|| assert_eq!(data[N / 2], 7))), (0, 4);
-        assert_eq!(host_moves(|| data[5] = 1)), (0, 4);
+        assert_eq!(host_moves(|| assert_eq!(data[N / 2], 7)), (0, 4));
+        assert_eq!(host_moves(|| data[5] = 1), (0, 4));
         assert_eq!(bytes_moved(|| add(queue, &mut data, N, 1)), (4, 0));
         assert!(cuheap::stats().kind(Kind::Pinned).live < 4 * N);
 
@@ -189,7 +189,7 @@ fn calls_wait_only_for_the_bytes_that_they_name() {
         drop(on_gpu(queue, N, 1)?);
         assert!(gate.is_shut());
         drop(gate);
-        assert_eq!(host_moves(|| assert_eq!(data[0], 3))), (0, 0);
+        assert_eq!(host_moves(|| assert_eq!(data[0], 3)), (0, 0));
         Ok(())
     });
 }

@@ -85,7 +85,7 @@ fn evict_gives_the_memory_back() {
             (0, MIB as u64)
         );
         assert_eq!(cuheap::stats().kind(Kind::Device).live, 0);
-        assert_eq!(host_moves(|| assert_eq!(data[..], [3; M]))), (0, 0);
+        assert_eq!(host_moves(|| assert_eq!(data[..], [3; M])), (0, 0));
         Ok(())
     });
 }
