@@ -44,9 +44,10 @@ impl Account {
         })
     }
 
-    /// Under a limit, keeps the counts in step with the pool's while the guard lives.
-    fn alone(&self) -> Option<MutexGuard<'_, ()>> {
-        limit().map(|_| lock(&self.changing))
+    /// Under a limit, keeps the counts in step with the pool's while the guard lives. A GPU with no
+    /// pools needs no guard, and could not have one: an allocation there frees other blocks.
+    fn alone(&self, gpu: &Gpu) -> Option<MutexGuard<'_, ()>> {
+        (limit().is_some() && pool::is_stream_ordered(gpu)).then(|| lock(&self.changing))
     }
 
     /// The bytes of the live slices. The context must be current.
@@ -102,17 +103,23 @@ fn ask_pools() -> PoolBytes {
 pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     let (gpu, limit) = (stream.gpu(), limit());
     let account = Account::of(gpu);
-    let _alone = account.alone();
-    let is_over = || limit.is_some_and(|limit| held(gpu) + size > limit);
-    if is_over() {
+    let _alone = account.alone(gpu);
+    let charge = || {
+        let room = limit.map_or(usize::MAX, |limit| {
+            limit.saturating_sub(account.handed.load(Relaxed))
+        });
+        let grow = |own: usize| own.checked_add(size).filter(|&sum| sum <= room);
+        account.own.fetch_update(Relaxed, Relaxed, grow).is_ok()
+    };
+    if !charge() {
         account.handed.store(account.in_slices(gpu)?, Relaxed);
-        if is_over() {
+        if !charge() {
             let message = "that would pass CUHEAP_DEVICE_LIMIT";
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
     }
-    let address = pool::allocate(stream, size)?;
-    account.own.fetch_add(size, Relaxed);
+    let refund = |_: &Error| _ = account.own.fetch_sub(size, Relaxed);
+    let address = pool::allocate(stream, size).inspect_err(refund)?;
     if let Some(limit) = limit.filter(|_| pool::is_stream_ordered(gpu)) {
         let _ = trim_to(gpu, limit);
     }
@@ -137,7 +144,7 @@ fn trim_to(gpu: &'static Gpu, limit: usize) -> Result<()> {
 /// end, so there it counts no more.
 pub(super) fn hand_over(gpu: &'static Gpu, size: usize) {
     let account = Account::of(gpu);
-    let _alone = account.alone();
+    let _alone = account.alone(gpu);
     if pool::is_stream_ordered(gpu) {
         account.handed.fetch_add(size, Relaxed);
     }
@@ -168,7 +175,7 @@ impl Block {
     /// All that uses the block is earlier on that stream.
     pub(super) unsafe fn free_on(&mut self, stream: &Stream) -> Result<()> {
         let account = Account::of(self.gpu);
-        let _alone = account.alone();
+        let _alone = account.alone(self.gpu);
         // SAFETY: the caller has ordered the stream, and the block is not freed again.
         unsafe { result::free_async(self.address, stream.raw()) }.named("cuMemFreeAsync")?;
         account.own.fetch_sub(mem::take(&mut self.size), Relaxed);
@@ -191,7 +198,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         if self.size > 0 {
             let account = Account::of(self.gpu);
-            let _alone = account.alone();
+            let _alone = account.alone(self.gpu);
             drop(Unused(self.gpu, self.address));
             account.own.fetch_sub(self.size, Relaxed);
         }
