@@ -8,7 +8,7 @@
 use super::dma::{self, Scratch};
 use super::queue::Queue;
 use super::run::Ranges;
-use super::shape::{Direction, Shape, host_stretches};
+use super::shape::{Direction, Run, Shape, host_stretches};
 use super::snapshot;
 use super::strategy::Timing;
 use crate::gpu::watcher::{self, Retired};
@@ -36,6 +36,10 @@ impl Packed {
             return Ok(None);
         };
         let size = shape.size();
+        // Packing both sides takes longer than one kernel across the link, and this caller is waiting.
+        if timing == Timing::Blocking && !is_dense(runs, direction, size) {
+            return Ok(None);
+        }
         // In the host's order, neighbours there become one DMA.
         let (given, mut runs) = (runs, runs.to_vec());
         runs.sort_unstable_by_key(|run| run.host(direction));
@@ -105,6 +109,13 @@ impl Packed {
             (Direction::Down, _) => Ok(crossed),
         }
     }
+}
+
+/// Whether `runs`, which hold `size` bytes, leave no room between them on the host.
+fn is_dense(runs: &[Run], direction: Direction, size: usize) -> bool {
+    let first = runs.iter().map(|run| run.host(direction)).min();
+    let end = (runs.iter().map(|run| run.host(direction) + run.len as u64)).max();
+    (first.zip(end)).is_some_and(|(first, end)| end - first <= size as u64)
 }
 
 /// Copies within the GPU in the order of `queue`, ahead of other streams' waiting kernels.

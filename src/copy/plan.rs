@@ -115,7 +115,7 @@ impl Plan {
         is_busy: impl FnOnce() -> bool,
     ) -> Self {
         let (mut survey, is_busy) = (Survey::default(), LazyCell::new(is_busy));
-        let leg_at = |timing, ends, shape: Shape, survey: &Survey| {
+        let leg = |ends, shape: Shape, survey: &Survey| {
             let facts = Facts {
                 ends,
                 size: shape.size(),
@@ -132,7 +132,6 @@ impl Plan {
                 shape,
             }
         };
-        let leg = |ends, shape, survey: &Survey| leg_at(timing, ends, shape, survey);
         let mut legs = match sides {
             _ if shape.size() == 0 => SmallVec::new(),
             Sides::Hosts => return Self::of_one(leg(Ends::Hosts, shape, &survey)),
@@ -147,15 +146,9 @@ impl Plan {
                 }
                 match (shape.contiguous()).and_then(|run| survey.unsplit(run, direction)) {
                     Some((ends, run)) => SmallVec::from_buf([leg(ends, run.into(), &survey)]),
-                    None if let Some(path) = survey.packs_on_host(&shape, direction) => {
-                        // An upload from a box returns at once, however it travels.
-                        let is_queued = direction == Direction::Up && !is_borrowed;
-                        let timing = if is_queued { Timing::Queued } else { timing };
-                        let ends = Ends::Link(direction, Memory::Pageable);
-                        return Self::of_one(Leg {
-                            path,
-                            ..leg_at(timing, ends, shape, &survey)
-                        });
+                    None if let Some(path) = survey.packs_on_host(&shape, direction, timing) => {
+                        let staged = leg(Ends::Link(direction, Memory::Pageable), shape, &survey);
+                        return Self::of_one(Leg { path, ..staged });
                     }
                     None => {
                         let parts = survey.split(shape.as_rows(), direction).into_iter();
@@ -226,7 +219,12 @@ impl Survey {
     /// The path of `shape`, if the CPU is to pack its host side whatever memory that is. The copy engine
     /// moves short pieces at a tenth of the link's speed, and a kernel would hold the multiprocessors.
     #[inline(never)]
-    fn packs_on_host(&mut self, shape: &Shape, direction: Direction) -> Option<Path> {
+    fn packs_on_host(
+        &mut self,
+        shape: &Shape,
+        direction: Direction,
+        timing: Timing,
+    ) -> Option<Path> {
         let (Shape::Runs(runs), size) = (shape, shape.size()) else {
             return None;
         };
@@ -239,7 +237,8 @@ impl Survey {
         match self.stretch_at(runs[0].host(direction), runs[0].len).memory {
             Memory::Managed | Memory::Device => None,
             Memory::Pageable => Some(Path::Pageable),
-            _ => Some(Path::Packed),
+            // A caller that waits wants the quickest way, which for pinned pieces is the kernel.
+            _ => (timing == Timing::Queued).then_some(Path::Packed),
         }
     }
 

@@ -98,7 +98,9 @@ fn no_kernel_crosses_the_link_with_megabytes_of_pieces() {
         assert_same(&host, &bytes);
 
         let from_gaps: Vec<_> = (0..PAGES).map(|page| piece(3 * page, page)).collect();
-        queue.copy_pieces(&host, &mut on_gpu, &from_gaps).unwrap();
+        let mut batch = queue.batch();
+        batch.copy_pieces(&host, &mut on_gpu, &from_gaps);
+        batch.submit().unwrap();
         assert_eq!((counts()[0], queue.last_path()), (2, Some(Path::Packed)));
         let expected = applied(
             &from_gaps,
@@ -246,7 +248,7 @@ fn a_launch_gives_a_fence() {
         .unwrap()
         .wait()
         .unwrap();
-    assert_eq!(data.try_read().map(|value| *value), Ok(5));
+    assert_eq!(data.try_read().copied(), Ok(5));
 }
 
 #[test]

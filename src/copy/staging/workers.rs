@@ -27,7 +27,7 @@ const TIME_SLICE: Duration = Duration::from_micros(1500);
 
 /// A job of this size outlasts the waking of the workers.
 const WORTH_WAKING: usize = 2 << 20;
-/// A job that begins this soon after another is taken for one of a series.
+/// A job that begins this soon after another has ended is taken for one of a series.
 const SERIES_GAP: Duration = Duration::from_millis(1);
 
 /// Does the piece of a given number.
@@ -53,6 +53,8 @@ struct JobSlot {
 static JOB_SLOTS: [JobSlot; 8] = [const { JobSlot::new() }; 8];
 /// Whether a worker has been woken, and has yet to wake others.
 static WAKING: AtomicBool = AtomicBool::new(false);
+/// When the latest job ended.
+static LAST_END: AtomicCell<Option<Instant>> = AtomicCell::new(None);
 static WORKERS: OnceLock<Vec<Worker>> = OnceLock::new();
 
 struct Worker {
@@ -116,23 +118,17 @@ impl Drop for Posted<'_> {
         let mut pause = Pause::default();
         self.slot.tally.close(|| pause.briefly());
         self.slot.occupied.store(false, Release);
+        LAST_END.store(Some(Instant::now()));
     }
 }
 
 /// How many of `wanted` workers to ask for on a job of `size` bytes. A sleeping core takes longer to
 /// wake than a small job takes, so such a job goes alone, unless it looks like one of a series.
 pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
-    static LAST_JOB: AtomicCell<Option<Instant>> = AtomicCell::new(None);
-    let now = Instant::now();
-    let is_in_series = LAST_JOB
-        .swap(Some(now))
-        .is_some_and(|last| now - last < SERIES_GAP);
+    let is_in_series = || (LAST_END.load()).is_some_and(|last| last.elapsed() < SERIES_GAP);
     let is_awake = |worker: &Worker| !worker.asleep.load(Relaxed);
-    let has_help = WORKERS
-        .get()
-        .and_then(|all| all.first())
-        .is_some_and(is_awake);
-    if size >= WORTH_WAKING || is_in_series || has_help {
+    let has_help = || WORKERS.get().is_some_and(|all| all.iter().any(is_awake));
+    if size >= WORTH_WAKING || has_help() || is_in_series() {
         wanted
     } else {
         0
