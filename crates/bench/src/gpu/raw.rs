@@ -7,6 +7,8 @@ use std::{mem, ptr, slice};
 
 use anyhow::{Result, ensure};
 use cuheap::cudarc::driver::{CudaContext, CudaStream, result, sys};
+use memmap2::{Advice, MmapMut, MmapRaw};
+use rayon::prelude::*;
 
 /// Memory from `cuMemHostAlloc`.
 pub struct HostAlloc(*mut [u8]);
@@ -39,6 +41,48 @@ impl Drop for HostAlloc {
     fn drop(&mut self) {
         // SAFETY: it came from `malloc_host`, and every copy of it has been waited for.
         _ = unsafe { result::free_host(self.0.cast()) };
+    }
+}
+
+/// Huge pages that all cores have touched, registered. For many GiB that is far quicker than [`HostAlloc`].
+pub struct Registered(MmapRaw);
+
+impl Registered {
+    pub fn new(len: usize) -> Result<Self> {
+        let mut pages = MmapMut::map_anon(len)?;
+        // A kernel with no huge pages refuses the advice, and small ones serve.
+        _ = pages.advise(Advice::HugePage);
+        pages.par_chunks_mut(4 << 10).for_each(|page| page[0] = 0);
+        let pages = MmapRaw::from(pages);
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the pages stay mapped until `drop` has unregistered them.
+        unsafe { sys::cuMemHostRegister_v2(pages.as_mut_ptr().cast(), len, flags) }.result()?;
+        Ok(Self(pages))
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    /// Where a kernel finds it.
+    pub fn device_address(&self) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: `address` can be written, and the memory is registered.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, self.start().cast(), 0) }
+            .result()?;
+        Ok(address)
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: it owns these bytes, and whoever queues work on them waits for it.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.0.len()) }
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // SAFETY: `new` registered it, and all work on it has been waited for.
+        _ = unsafe { sys::cuMemHostUnregister(self.start().cast()) };
     }
 }
 

@@ -15,10 +15,10 @@ use crate::gpu::{Form, Gpu, Place, Trip};
 use crate::harness::timing::{Effort, medians, per_call};
 use crate::harness::{KIB, Row, Target, Unit, Worker};
 
-const LEN: usize = 64;
+pub const LEN: usize = 64;
 /// Launches between two waits: few enough that the driver's queue never fills.
 const BURST: u32 = 100;
-const WITHIN_A_MICROSECOND: Option<Target> = Some(Target::Plus(1e-6));
+pub const WITHIN_A_MICROSECOND: Option<Target> = Some(Target::Plus(1e-6));
 
 pub fn measure(worker: &Worker, gpu: &Gpu) {
     let queue = &gpu.queue;
@@ -111,7 +111,7 @@ fn among_mappings(
 }
 
 /// Seconds for each launch of `a += b * c`, on arrays of ones: cuheap's, then cudarc's.
-struct Race {
+pub struct Race {
     until_queued: [f64; 2],
     until_done: [f64; 2],
     /// How many cuheap made.
@@ -120,7 +120,7 @@ struct Race {
 
 impl Race {
     /// The peer launches on the same stream, with addresses that need no events.
-    fn run(
+    pub fn run(
         queue: &Queue,
         mut launch: impl FnMut(&CudaFunction, LaunchConfig) -> cuheap::Result<()>,
     ) -> Result<Self> {
@@ -175,7 +175,7 @@ impl Race {
     }
 
     /// `a` is what cuheap's launches left.
-    fn rows(&self, name: &str, a: &[f32], target: Option<Target>) -> Result<[Row; 2]> {
+    pub fn rows(&self, name: &str, a: &[f32], target: Option<Target>) -> Result<[Row; 2]> {
         ensure!(a == [1.0 + self.launches as f32; LEN], "WRONG RESULT");
         let row = |until, [ours, bare]: [f64; 2]| {
             Row::new(

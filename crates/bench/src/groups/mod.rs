@@ -15,6 +15,7 @@ mod shapes;
 mod soak;
 mod streaming;
 mod sweep;
+mod unified;
 
 use std::fmt;
 use std::time::Duration;
@@ -48,6 +49,8 @@ pub enum Group {
     Lookup,
     /// Launches, the data environment and the profile
     Offload,
+    /// Unified buffers, within the device limit and past it
+    Unified,
     /// Managed memory; it needs --managed
     Managed,
     /// Minutes of mixed load, judged on whether memory use stays flat
@@ -78,6 +81,7 @@ impl Group {
                 [("Pointer lookup, each call", on_heap(Task::Lookup))],
             ),
             Self::Offload => offload::run(runner)?,
+            Self::Unified => unified::run(runner),
             Self::Managed => tables(runner, [("Managed memory", on_heap(Task::Managed))]),
             Self::Soak => soak::run(runner, Duration::from_secs_f64(soak_minutes * 60.0)),
         })
@@ -107,6 +111,7 @@ pub enum Task {
     Launches,
     Offloads,
     Profile(launch::Recording),
+    Unified(unified::Part),
     Managed,
     Soak(Duration),
 }
@@ -137,6 +142,7 @@ impl Task {
             Self::Launches => launch::measure(worker, gpu),
             Self::Offloads => offload::measure(worker, gpu),
             Self::Profile(recording) => launch::measure_profile(worker, gpu, recording),
+            Self::Unified(part) => unified::measure(worker, gpu, part)?,
             Self::Managed => managed::measure(worker, gpu)?,
             Self::Soak(time) => soak::measure(worker, gpu, time)?,
             Self::Workload { .. } | Self::Footprint { .. } => {

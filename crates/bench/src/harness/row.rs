@@ -13,6 +13,7 @@ pub enum Unit {
     /// Seconds, shown as the rate at which this many bytes moved.
     Moving(usize),
     Bytes,
+    Count,
 }
 
 impl Unit {
@@ -27,6 +28,7 @@ impl Unit {
                 _ => format!("{} ms", digits(cost * 1e3)),
             },
             Self::Bytes => format!("{} MiB", digits(cost / MIB as f64)),
+            Self::Count => cost.to_string(),
         }
     }
 }

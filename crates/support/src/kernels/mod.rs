@@ -15,6 +15,10 @@
 //! | `jacobi_f64` | `rows: u64, columns: u64, old: *const f64, new: *mut f64` | each inner cell of `new` is the mean of its four neighbours in `old` |
 //! | `sum_rows_f32` | `n: u64, layout: [u64; 3], rows: *const Vec<f32>, sums: *mut f32` | `sums[i] =` the sum of `rows[i]`; `layout` is [`vec_layout`] |
 //! | `accumulate_u32` | `n: u64, x: *const u32, y: *mut u32` | `y += x`, wrapping |
+//! | `count_and_add_u32` | `n: u64, first: u32, value: u32, data: *mut u32, count: *mut u64` | `*count +=` how many `data[i]` are `first + i`; then `data += value` unless that is 0. `data` is whole, aligned groups of four |
+//! | `poisson_f64` | `side: u64, x: *const f64, y: *mut f64` | each cell of the square `y` is 4 times that of `x`, less its neighbours |
+//! | `axpby_f64` | `n: u64, a: f64, x: *const f64, b: f64, y: *mut f64` | `y = a.mul_add(x, b * y)` |
+//! | `dot_f64` | `n: u64, x: *const f64, y: *const f64, out: *mut f64` | `*out =` the dot product, added up in a fixed order |
 //! | `wait_for_flag` | `nanoseconds: u64, flag: *mut u32` | waits until the flag is set, and sets it when the time is up; see [`Gate`](crate::Gate) |
 //!
 //! To add a group, write `kernels/NAME.cu`, run `kernels/compile`, write `src/kernels/NAME.rs`
@@ -26,6 +30,7 @@ mod host;
 mod basic;
 mod offload;
 mod ordering;
+mod solvers;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -39,7 +44,12 @@ pub use basic::checksum;
 use host::Group;
 pub use offload::vec_layout;
 
-const GROUPS: &[Group] = &[basic::GROUP, offload::GROUP, ordering::GROUP];
+const GROUPS: &[Group] = &[
+    basic::GROUP,
+    offload::GROUP,
+    ordering::GROUP,
+    solvers::GROUP,
+];
 
 pub(crate) const ONE_THREAD: LaunchConfig = LaunchConfig {
     grid_dim: (1, 1, 1),
