@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use cudarc::driver::{CudaContext, sys};
 
-/// The options of every program.
+/// The options of a program that races two versions.
 #[derive(clap::Args)]
 pub struct Race {
     /// The GPU to use
@@ -20,12 +20,7 @@ pub struct Race {
 impl Race {
     /// Opens the GPU and prints its name.
     pub fn open_gpu(&self) -> Result<Arc<CudaContext>> {
-        // cudarc panics where there is no driver, and cuheap explains.
-        cuheap::Queue::open(self.gpu)?;
-        let context = CudaContext::new(self.gpu)?;
-        println!("GPU {}: {}", self.gpu, context.name()?);
-        keep_freed_memory(&context)?;
-        Ok(context)
+        open_gpu(self.gpu)
     }
 
     /// Runs the two versions in turns and prints their times. Each moves `bytes`, and must have
@@ -53,6 +48,16 @@ impl Race {
         report(&label, bytes, median(plain), median(with_cuheap));
         Ok(())
     }
+}
+
+/// Opens a GPU and prints its name.
+pub fn open_gpu(ordinal: usize) -> Result<Arc<CudaContext>> {
+    // cudarc panics where there is no driver, and cuheap explains.
+    cuheap::Queue::open(ordinal)?;
+    let context = CudaContext::new(ordinal)?;
+    println!("GPU {ordinal}: {}", context.name()?);
+    keep_freed_memory(&context)?;
+    Ok(context)
 }
 
 /// cuheap's pool keeps freed device memory between rounds. This has cudarc's do the same.
