@@ -1,98 +1,72 @@
-//! A Jacobi solver on a periodic grid. The grid stays on the GPU, and only its halos move between
-//! steps, as they would between the ranks of an MPI program.
+//! A Jacobi solver on a grid whose top and bottom are joined. Between steps the host fills each halo
+//! row from the opposite edge, as the ranks of an MPI program would. The program has no copy or update
+//! in it, and only those rows move.
 
 use std::mem;
+use std::ops::{IndexMut, Range};
 
-use cuheap::clause::{copy_in, copy_out, delete};
-use cuheap::cudarc::driver::{CudaFunction, LaunchConfig};
-use cuheap::{Queue, Rect, Result, profile};
+use cuheap::cudarc::driver::LaunchConfig;
+use cuheap::{Queue, Result, Unified};
 use cuheap_support::kernels;
 
-// SAFETY: every copy here goes through a `Queue`, and there are no stream callbacks.
+// `Unified` needs no particular allocator, and gives the same numbers under every `CUHEAP_POLICY`.
 #[cfg(not(test))]
 #[global_allocator]
-static HEAP: cuheap::Heap = unsafe { cuheap::Heap::driver_visible() };
+static HEAP: cuheap::Heap = cuheap::Heap::new();
 
 cuheap_support::init!();
 
-/// The side of the grid, with one cell of halo at each end.
-const N: usize = 258;
+/// The side of the grid. The first and last rows are halos, and the first and last columns are fixed.
+const N: usize = 256;
 const STEPS: usize = 50;
 
-#[derive(Clone)]
-struct Solver {
-    old: Vec<f64>,
-    new: Vec<f64>,
+/// The same code serves a `Unified` buffer and a `Vec`.
+fn exchange_halos(grid: &mut impl IndexMut<Range<usize>, Output = [f64]>) {
+    let row = |row| row * N..(row + 1) * N;
+    for (halo, edge) in [(0, N - 2), (N - 1, 1)] {
+        let message = grid[row(edge)].to_vec();
+        grid[row(halo)].copy_from_slice(&message);
+    }
 }
 
-/// The two rows and two columns that lie `depth` cells in from the edges.
-fn frame(depth: usize) -> impl Iterator<Item = Rect> {
-    let lines = [depth..depth + 1, N - 1 - depth..N - depth].into_iter();
-    lines.flat_map(|line| {
-        [
-            Rect::new(line.clone(), 1..N - 1, N),
-            Rect::new(1..N - 1, line, N),
-        ]
-    })
-}
-
-impl Solver {
-    fn exchange_halos(&mut self) {
-        for i in 1..N - 1 {
-            for (halo, edge) in [(0, N - 2), (N - 1, 1)] {
-                self.old[halo * N + i] = self.old[edge * N + i];
-                self.old[i * N + halo] = self.old[i * N + edge];
-            }
-        }
-    }
-
-    fn step_on_gpu(&mut self, queue: &Queue, kernel: &CudaFunction) -> Result<()> {
-        frame(1).try_for_each(|edge| queue.update_host_2d(&mut self.old, edge))?;
-        self.exchange_halos();
-        frame(0).try_for_each(|halo| queue.update_device_2d(&self.old, halo))?;
-        let grid = LaunchConfig::for_num_elems((N * N) as u32);
-        let mut launch = queue.launch(kernel);
-        launch
-            .arg(N)
-            .arg(N)
-            .read(&self.old)
-            .read_write(&mut self.new);
-        // SAFETY: these are the kernel's parameters, and both grids have N by N cells.
-        unsafe { launch.run(grid) }?;
-        mem::swap(&mut self.old, &mut self.new);
-        Ok(())
-    }
-
-    fn step_on_cpu(&mut self) {
-        self.exchange_halos();
+fn solve_on_cpu(start: &[f64]) -> Vec<f64> {
+    let (mut old, mut new) = (start.to_vec(), start.to_vec());
+    for _ in 0..STEPS {
+        exchange_halos(&mut old);
         for i in (1..N - 1).flat_map(|row| row * N + 1..(row + 1) * N - 1) {
-            self.new[i] =
-                (self.old[i - N] + self.old[i + N] + self.old[i - 1] + self.old[i + 1]) * 0.25;
+            new[i] = (old[i - N] + old[i + N] + old[i - 1] + old[i + 1]) * 0.25;
         }
-        mem::swap(&mut self.old, &mut self.new);
+        mem::swap(&mut old, &mut new);
     }
+    old
 }
 
 pub(crate) fn main() -> Result<()> {
     let queue = Queue::open(0)?;
-    let kernel = kernels::load(queue.context(), "jacobi_f64");
-    let old = (0..N * N).map(|i| (i * i % 101) as f64).collect();
-    let mut solver = Solver {
-        old,
-        new: vec![0.0; N * N],
-    };
-    let mut reference = solver.clone();
+    let jacobi = kernels::load(queue.context(), "jacobi_f64");
+    let threads = LaunchConfig::for_num_elems((N * N) as u32);
+    let start: Vec<_> = (0..N * N).map(|i| (i * i % 101) as f64).collect();
 
-    queue.enter((copy_in(&solver.old), copy_in(&solver.new)))?;
-    profile::start();
+    let (mut old, mut new) = (Unified::from_slice(&start), Unified::from_slice(&start));
+    let mut after_first_step = None;
     for _ in 0..STEPS {
-        solver.step_on_gpu(&queue, &kernel)?;
-        reference.step_on_cpu();
+        exchange_halos(&mut old);
+        let mut launch = queue.launch(&jacobi);
+        launch.arg(N).arg(N).read(&old).read_write(&mut new);
+        // SAFETY: these are the kernel's parameters, and both grids have N by N cells.
+        unsafe { launch.run(threads) }?;
+        mem::swap(&mut old, &mut new);
+        after_first_step.get_or_insert_with(|| cuheap::stats().unified());
     }
-    let moved = profile::report().bytes_transferred() as usize / size_of::<f64>();
-    queue.exit((copy_out(&mut solver.old), delete(&solver.new)))?;
+    let (first, last) = (after_first_step.unwrap(), cuheap::stats().unified());
 
-    println!("matches the CPU: {}", solver.old == reference.old);
-    println!("cells moved in each step: {} of {}", moved / STEPS, N * N);
+    assert!(*old == solve_on_cpu(&start), "the CPU's result differs");
+    println!("matches the CPU; the centre is {}", old[N / 2 * N + N / 2]);
+    let rows = |bytes: u64| bytes as f64 / ((STEPS - 1) * N * size_of::<f64>()) as f64;
+    println!(
+        "of {N} rows, each step after the first moved {} down and {} up",
+        rows(last.downloaded.bytes - first.downloaded.bytes),
+        rows(last.uploaded.bytes - first.uploaded.bytes)
+    );
     Ok(())
 }

@@ -1,6 +1,8 @@
 //! The examples print their promised results under each policy.
 
 // Each example chooses the driver, as this binary does.
+#[path = "../../examples/conjugate_gradient.rs"]
+mod conjugate_gradient;
 #[path = "../../examples/hoist.rs"]
 mod hoist;
 #[path = "../../examples/jacobi.rs"]
@@ -166,17 +168,40 @@ fn overlap_is_right_1000_times_under_random_delays() {
     });
 }
 
+/// Checks that `main` prints `expected` under each policy, with each constructor of `Heap`. The kernels round
+/// alike on the simulator and on a GPU, so every digit is fixed.
+#[track_caller]
+fn check_every_heap(main: fn() -> cuheap::Result<()>, expected: &str) {
+    const NEW: (&str, &str) = ("TEST_TWINS", "1");
+    const OTHERS_BY_NEW: &[Variables] = &[
+        &[PLAIN[0], NEW],
+        &[MANAGED[0], NEW],
+        &[STRICT[0], STRICT[1], NEW],
+    ];
+    for variables in allowed(EVERY_POLICY).chain(allowed(OTHERS_BY_NEW)) {
+        if let Some(outcome) = isolated_outcome(variables, || main().unwrap()) {
+            let is_right = outcome.status.success() && outcome.stdout.contains(expected);
+            assert!(is_right, "{variables:?}: {outcome:?}");
+        }
+    }
+}
+
 #[test]
-fn jacobi_matches_the_cpu_and_moves_only_halos() {
-    // Four edges down and four halos up, of 256 cells each.
-    check(jacobi::main, |variables| {
-        vec![
-            "matches the CPU: true",
-            if variables == MANAGED {
-                "step: 0 of"
-            } else {
-                "step: 2048 of"
-            },
-        ]
-    });
+fn jacobi_prints_the_same_numbers_on_every_heap_and_moves_only_halos() {
+    // Two edges come down. So do both halos, since a `&mut` to one could read it.
+    check_every_heap(
+        jacobi::main,
+        "matches the CPU; the centre is 49.771467644515724\n\
+         of 256 rows, each step after the first moved 4 down and 2 up\n",
+    );
+}
+
+#[test]
+fn conjugate_gradient_prints_the_same_numbers_on_every_heap_and_moves_only_products() {
+    // One product comes down at the start, and two in each iteration.
+    check_every_heap(
+        conjugate_gradient::main,
+        "254 iterations, residual 9.896198764028806e-11, largest error 1.77280412572145e-11\n\
+         2 uploads, and 509 downloads of 4072 bytes in all\n",
+    );
 }
