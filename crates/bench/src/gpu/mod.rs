@@ -4,6 +4,7 @@ pub mod raw;
 mod rig;
 mod store;
 
+use std::alloc::System;
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
@@ -51,6 +52,19 @@ impl Gpu {
             "the driver does not know the box as pinned"
         );
         Ok(pinned)
+    }
+
+    /// What cudarc's `clone_dtoh` does in a program on the system allocator.
+    pub fn clone_dtoh(
+        &self,
+        src: &impl DevicePtr<u8>,
+    ) -> Result<allocator_api2::vec::Vec<u8, System>> {
+        let mut new = allocator_api2::vec::Vec::with_capacity_in(src.len(), System);
+        // SAFETY: the copy fills it before anything reads it.
+        unsafe { new.set_len(src.len()) };
+        self.stream.memcpy_dtoh(src, &mut new[..])?;
+        self.stream.synchronize()?;
+        Ok(new)
     }
 
     /// Fills `slice` with random bytes, without cuheap.

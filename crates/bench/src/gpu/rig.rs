@@ -1,6 +1,5 @@
 //! Races between ways of copying one contiguous buffer.
 
-use std::alloc::System;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -139,6 +138,16 @@ impl<'a> Rig<'a> {
         trips: &[Trip],
         mut prepare: impl FnMut(By, &Queue) -> Result<()>,
     ) -> Result<Vec<Timing>> {
+        self.stock(size, trips)?;
+        race(effort, trips.len(), |run| {
+            let trip = trips[run.entrant];
+            prepare(trip.by, self.queue(trip.by == By::Opened))?;
+            self.once(trip, size, run.checked)
+        })
+    }
+
+    /// Makes the memory that `trips` copy between.
+    pub fn stock(&mut self, size: usize, trips: &[Trip]) -> Result<()> {
         let len = Rotation::room(size);
         for key in trips
             .iter()
@@ -150,12 +159,7 @@ impl<'a> Rig<'a> {
                 self.stores.insert(key, store);
             }
         }
-        race(effort, trips.len(), |run| {
-            let trip = trips[run.entrant];
-            let queue = self.queue(trip.by == By::Opened).clone();
-            prepare(trip.by, &queue)?;
-            self.copy(trip, &queue, size, run.checked)
-        })
+        Ok(())
     }
 
     fn queue(&self, opened: bool) -> &Queue {
@@ -179,10 +183,12 @@ impl<'a> Rig<'a> {
         [key(trip.from, false), key(trip.to, trip.from == trip.to)]
     }
 
-    fn copy(&mut self, trip: Trip, queue: &Queue, size: usize, checked: bool) -> Result<Duration> {
+    /// Times one copy, whose memory has been [stocked](Self::stock).
+    pub fn once(&mut self, trip: Trip, size: usize, checked: bool) -> Result<Duration> {
+        let queue = &self.queue(trip.by == By::Opened).clone();
         let ([from, to], keys) = (self.rotation.next(size), self.keys(trip));
         let [Some(src), Some(dst)] = self.stores.get_disjoint_mut(keys.each_ref()) else {
-            unreachable!("`race` made the stores");
+            unreachable!("`stock` made the stores");
         };
         let (gpu, stream) = (self.gpu, &self.gpu.stream);
         let (source, bytes) = (src.source(from.clone()), src.bytes(from.clone()));
@@ -213,16 +219,8 @@ impl<'a> Rig<'a> {
                         |got| check_host(got),
                     )
                 }
-                // What `clone_dtoh` does in a program on the system allocator.
                 (By::Cudarc, Bytes::Device(src), Place::System) => {
-                    let clone = || {
-                        let mut new = allocator_api2::vec::Vec::with_capacity_in(size, System);
-                        // SAFETY: the copy fills it before anything reads it.
-                        unsafe { new.set_len(size) };
-                        stream.memcpy_dtoh(&src, &mut new[..])?;
-                        waited(stream, new)
-                    };
-                    timed_with_drop(clone, |got| check_host(got))
+                    timed_with_drop(|| gpu.clone_dtoh(&src), |got| check_host(got))
                 }
                 (By::Cudarc, ..) => bail!("cudarc has no such call"),
                 (_, _, Place::Device) => {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Task, tables};
+use super::{Task, crowded, tables};
 use crate::gpu::{By, Form, Gpu, Place, Rig, Trip};
 use crate::harness::Target::{self, Level, Times};
 use crate::harness::timing::Effort;
@@ -19,6 +19,7 @@ pub enum Part {
     Twin,
     Visible,
     TwoCores,
+    Crowded,
 }
 
 pub fn run(runner: &mut Runner) -> Report {
@@ -50,6 +51,10 @@ pub fn run(runner: &mut Runner) -> Report {
                 "Heap::new(), nomanaged, on 2 cores",
                 job(Allocator::Heap, Part::TwoCores).on_cores(2),
             ),
+            (
+                "Heap::new(), nomanaged, with every core busy",
+                job(Allocator::Heap, Part::Crowded),
+            ),
         ],
     )
 }
@@ -58,11 +63,11 @@ type Call = (&'static str, Trip);
 
 const UPLOAD: Call = ("upload", Trip::new(Form::New, Place::Heap, Place::Device));
 const DOWNLOAD: Call = ("download", Trip::new(Form::New, Place::Device, Place::Heap));
-const COPY_UP: Call = (
+pub const COPY_UP: Call = (
     "copy up",
     Trip::new(Form::Existing, Place::Heap, Place::Device),
 );
-const COPY_DOWN: Call = (
+pub const COPY_DOWN: Call = (
     "copy down",
     Trip::new(Form::Existing, Place::Device, Place::Heap),
 );
@@ -130,7 +135,7 @@ impl<'a> Sheet<'a> {
     }
 }
 
-fn cudarc_call(trip: Trip) -> &'static str {
+pub fn cudarc_call(trip: Trip) -> &'static str {
     match (trip.form, trip.to) {
         (Form::New, Place::Device) => "clone_htod",
         (Form::New, _) => "clone_dtoh",
@@ -181,6 +186,7 @@ pub fn measure(worker: &Worker, gpu: &Gpu, part: Part) {
             }
         }
         Part::TwoCores => level(&mut sheet("2 cores"), &[256 * KIB, MIB, 4 * MIB, 64 * MIB]),
+        Part::Crowded => crowded::measure(worker, gpu),
     }
 }
 

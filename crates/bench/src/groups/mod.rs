@@ -5,6 +5,8 @@ mod beside;
 mod callers;
 mod chart;
 mod copies;
+mod crowded;
+mod files;
 mod footprint;
 mod launch;
 mod lookup;
@@ -35,7 +37,7 @@ pub enum Group {
     Sweep,
     /// Batches of pieces, and 2-D blocks
     Shapes,
-    /// Asynchronous copies, concurrent callers, and a file
+    /// Asynchronous copies, concurrent callers, and files
     Streaming,
     /// Calls beside busy streams, and the CPU time of queuing and waiting
     Beside,
@@ -133,6 +135,7 @@ impl Task {
             Self::Shapes => shapes::measure(worker, gpu),
             Self::Streaming => {
                 streaming::measure(worker, gpu);
+                files::measure(worker, gpu);
                 callers::measure(worker, gpu);
             }
             Self::Beside(part) => beside::measure(worker, gpu, part)?,

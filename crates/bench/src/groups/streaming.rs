@@ -1,7 +1,6 @@
-//! Copies that run beside other work: handles, a download beside kernels, and a file.
+//! Copies that run beside other work: handles, and a download beside kernels.
 
 use std::collections::VecDeque;
-use std::io::Write;
 use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
@@ -9,8 +8,8 @@ use anyhow::Result;
 use cuheap::{Destination, Device, Owned};
 use cuheap_support::kernels;
 
-use crate::gpu::{Gpu, HostBuffer, arrived, randomize, system_bytes};
-use crate::harness::timing::{Effort, median, medians, timed, timed_with_drop};
+use crate::gpu::{Gpu, HostBuffer, randomize, system_bytes};
+use crate::harness::timing::{Effort, median, medians, timed};
 use crate::harness::{GIB, KIB, MIB, Row, Target, Unit, Worker, scaled, size_name};
 
 pub fn measure(worker: &Worker, gpu: &Gpu) {
@@ -30,7 +29,6 @@ pub fn measure(worker: &Worker, gpu: &Gpu) {
     worker.case("1 GiB down beside kernels", |name| {
         beside_kernels(gpu, name)
     });
-    worker.case("4 GiB file", |name| file(gpu, name));
 }
 
 /// Buffers of `size` random bytes: enough to outgrow the caches, or else a great many.
@@ -207,51 +205,4 @@ fn beside_kernels(gpu: &Gpu, name: &str) -> Result<[Row; 2]> {
             Target::Within(1.15),
         ),
     ])
-}
-
-/// A file in the page cache to new device memory.
-fn file(gpu: &Gpu, name: &str) -> Result<[Row; 1]> {
-    let (queue, stream, size) = (&gpu.queue, &gpu.stream, scaled(4 * GIB));
-    let (mut file, mut part) = (tempfile::tempfile()?, vec![0; size / 32]);
-    for _ in 0..32 {
-        randomize(&mut part);
-        file.write_all(&part)?;
-    }
-    // SAFETY: the file has no name, so nothing else can change it.
-    let map = || unsafe { memmap2::Mmap::map(&file) };
-    let expected = map()?;
-    let [ours, peer] = medians(Effort::THOROUGH, |run| {
-        // Pooled device memory may hold the right bytes from the run before, so a checked run
-        // starts from zeros.
-        let load = || -> Result<_> {
-            if run.entrant == 1 {
-                let slice = stream.clone_htod(&map()?[..])?;
-                return Ok(stream.synchronize().map(|()| slice)?);
-            }
-            let new = if run.checked {
-                Device::<[u8]>::zeroed
-            } else {
-                Device::unwritten
-            };
-            let mut loaded = new(queue, size)?;
-            let mut load = queue.load_file(&file);
-            load.range(0, &mut loaded);
-            load.run()?;
-            Ok(arrived(queue, loaded.into_cuda_slice())?)
-        };
-        timed_with_drop(load, |loaded| {
-            if run.checked {
-                gpu.check(loaded, &expected[..])
-            } else {
-                Ok(())
-            }
-        })
-    })?;
-    Ok([Row::new(
-        name,
-        Unit::Moving(size),
-        ours,
-        ("mmap, clone_htod", peer),
-        Target::Times(4.0),
-    )])
 }

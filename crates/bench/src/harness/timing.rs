@@ -34,6 +34,13 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
+/// The least of `values` that `percent` of them do not exceed.
+pub fn percentile(percent: usize, values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values[(values.len() * percent).div_ceil(100) - 1]
+}
+
 /// How long a race lasts.
 #[derive(Clone, Copy)]
 pub struct Effort {
