@@ -272,3 +272,27 @@ fn a_save_that_cannot_succeed_is_an_error_and_changes_nothing() {
         assert_eq!(contents_of(file), [1; 10]);
     });
 }
+
+/// A process loses its `fcntl` locks on a file when it closes any descriptor of that file.
+#[test]
+fn a_save_keeps_the_programs_lock_on_the_file() {
+    use std::os::fd::AsRawFd;
+
+    let (queue, named) = (queue(), tempfile::NamedTempFile::new().unwrap());
+    let file = File::create(named.path()).unwrap();
+    let control = |command| {
+        // SAFETY: all zeros are a valid `flock`, which covers the whole file.
+        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+        lock.l_type = libc::F_WRLCK as _;
+        // SAFETY: both commands take a `flock`.
+        let status = unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) };
+        assert_eq!(status, 0);
+        i32::from(lock.l_type)
+    };
+    control(libc::F_SETLK);
+    let data = Device::<[u8]>::zeroed(&queue, 20 * MIB).unwrap();
+    let mut save = queue.save_file(&file);
+    save.range(0, &data);
+    save.run().unwrap();
+    assert_eq!(control(libc::F_OFD_GETLK), libc::F_WRLCK);
+}

@@ -30,7 +30,8 @@ impl<'a> Sink<'a> {
     pub(in crate::copy) fn new(file: &'a File, ranges: &[Range<u64>]) -> io::Result<Self> {
         let (metadata, end) = (file.metadata()?, ranges.last().map_or(0, |last| last.end));
         // SAFETY: this only reads the descriptor's flags.
-        if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) } & libc::O_APPEND != 0 {
+        let flags = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) };
+        if flags & libc::O_APPEND != 0 {
             let message = "it is open for appending, which ignores offsets";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
@@ -42,8 +43,14 @@ impl<'a> Sink<'a> {
             })?;
             let start = ranges.first().map_or(0, |first| first.start);
             let start = (start.max(metadata.len())).next_multiple_of(HUGE_PAGE as u64);
-            if has_room && end >= start + WORTH_MAPPING {
-                mapping = map_huge(file, start..end).map(|mapping| (mapping, start));
+            // These ask for writes that reach the disk, and a mapping stops at the page cache.
+            let is_cached = flags & (libc::O_DSYNC | libc::O_DIRECT) == 0;
+            if has_room && is_cached && end >= start + WORTH_MAPPING {
+                mapping = match flags & libc::O_ACCMODE {
+                    libc::O_RDWR => map_huge(file, start..end),
+                    _ => reopen(file).and_then(|file| map_huge(&file, start..end)),
+                }
+                .map(|mapping| (mapping, start));
             }
         }
         Ok(Self { file, mapping })
@@ -91,16 +98,30 @@ fn reserve(file: &File, range: &Range<u64>) -> io::Result<bool> {
     }
 }
 
+/// Opens `file` for reading too, which a mapping needs and `File::create` does not ask for.
+///
+/// Closing any descriptor of a file releases the process's `fcntl` locks on it, so a locked file gives None.
+fn reopen(file: &File) -> Option<File> {
+    // SAFETY: all zeros are a valid `flock`, which covers the whole file.
+    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+    lock.l_type = libc::F_WRLCK as _;
+    // Unlike `F_GETLK`, this command sees the process's own locks.
+    // SAFETY: it writes only to `lock`.
+    let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) };
+    if status != 0 || i32::from(lock.l_type) != libc::F_UNLCK {
+        return None;
+    }
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    File::options().read(true).write(true).open(path).ok()
+}
+
 /// Maps `range` of `file`, if the page cache then gives it huge pages.
 fn map_huge(file: &File, range: Range<u64>) -> Option<MmapRaw> {
-    // A mapping needs the right to read, which `File::create` does not ask for.
-    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    let file = File::options().read(true).write(true).open(path).ok()?;
     let len = (range.end - range.start) as usize;
     let mapping = (MmapOptions::new()
         .offset(range.start)
         .len(len)
-        .map_raw(&file))
+        .map_raw(file))
     .ok()?;
     mapping.advise(Advice::HugePage).ok()?;
     // Reading ahead would have one thread clear the pages of the others.
