@@ -18,6 +18,22 @@ struct Group<'a> {
 }
 
 impl Queue {
+    /// As [`copy_shape`](Self::copy_shape), from the first half of `ends` to the second. All the ranges of
+    /// a half are parts of one block that has a tracker.
+    ///
+    /// # Safety
+    /// As for `copy_shape`.
+    pub(crate) unsafe fn copy_between_halves(
+        &self,
+        call: &Call,
+        ends: &[ByteRange],
+        shape: Shape,
+        timing: Timing,
+    ) -> Result<Option<Fence>> {
+        // SAFETY: the caller vouches for the shape.
+        unsafe { self.copy_between(call, Ranges::new(ends, ends.len() / 2), shape, timing) }
+    }
+
     /// Queues `copies`, and gives their fence unless they have ended. After an error, none is running.
     ///
     /// # Safety

@@ -6,6 +6,8 @@
 use std::ptr;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::buffer::{Locked, Side};
 use super::movers::{self, Client};
 use super::pages::Pages;
@@ -21,6 +23,8 @@ use crate::{Queue, Result};
 const SMALL_UPLOAD: usize = 64 << 10;
 /// A larger queued download to pageable memory would be a snapshot, which takes device memory.
 const LARGEST_STAGED: u64 = 64 << 20;
+/// Tracking this many spans of a copy one by one takes about as long as submitting it.
+const MOST_TRACKED: usize = 16;
 
 /// The memory of one place, whose first byte is at `start` in the buffer.
 #[derive(Clone, Copy)]
@@ -75,8 +79,9 @@ fn total(spans: &[Span]) -> usize {
 /// Copies `spans`, which are in order, from one place of a locked buffer to another, where they are not
 /// current.
 ///
-/// One copy counts as a write of all that lies between its runs. Where other calls may be using that,
-/// as `is_shared` says, each span is a copy of its own.
+/// The trackers of the places are told of the spans, so that the bytes between them stay free. That costs
+/// time for each, so many spans that lie close together, as in a column, count as one with their gaps.
+/// They never do where other calls may be using the gaps, as `is_shared` says.
 fn copy(
     queue: &Queue,
     call: &Call,
@@ -84,23 +89,24 @@ fn copy(
     spans: &[Span],
     (timing, is_shared): (Timing, bool),
 ) -> Result<()> {
-    for batch in spans.chunks(if is_shared { 1 } else { usize::MAX }) {
-        let hull = batch[0].start..batch[batch.len() - 1].end;
-        let ends = [
-            src.part(&hull, Access::Read),
-            dst.part(&hull, Access::Write),
-        ];
-        let run = |span: &Span| Run {
-            src: src.address(span.start),
-            dst: dst.address(span.start),
-            len: size_of_span(span),
-        };
-        let shape = Shape::of_runs(batch.iter().map(run).collect());
-        // SAFETY: the runs lie within the ends, which track the copy. No reference covers the bytes
-        // that it writes, since those are not current.
-        unsafe { queue.copy_shape(call, ends, shape, timing) }?;
-    }
-    Ok(())
+    let hull = |spans: &[Span]| spans[0].start..spans[spans.len() - 1].end;
+    let close = match is_shared || spans.len() <= MOST_TRACKED {
+        true => 0,
+        false => (size_of_span(&hull(spans)) / MOST_TRACKED) as u64,
+    };
+    let tracked = spans.chunk_by(|span, next| next.start - span.end <= close);
+    let sources = (tracked.clone()).map(|group| src.part(&hull(group), Access::Read));
+    let destinations = tracked.map(|group| dst.part(&hull(group), Access::Write));
+    let ends: SmallVec<[_; 2]> = sources.chain(destinations).collect();
+    let run = |span: &Span| Run {
+        src: src.address(span.start),
+        dst: dst.address(span.start),
+        len: size_of_span(span),
+    };
+    let shape = Shape::of_runs(spans.iter().map(run).collect());
+    // SAFETY: the runs lie within the ends, which track the copy. No reference covers the bytes that it
+    // writes, since those are not current.
+    unsafe { queue.copy_between_halves(call, &ends, shape, timing) }.map(drop)
 }
 
 impl Locked<'_> {
@@ -151,17 +157,12 @@ impl Locked<'_> {
             let call = reason.call(queue)?;
             if timing == Timing::Queued && pages.is_pageable && total(spans) as u64 > LARGEST_STAGED
             {
-                let pieces = spans.iter().flat_map(|span| {
+                let mut pieces = spans.iter().flat_map(|span| {
                     let starts = span.clone().step_by(LARGEST_STAGED as usize);
                     starts.map(|start| start..span.end.min(start + LARGEST_STAGED))
                 });
-                return copy(
-                    queue,
-                    &call,
-                    places,
-                    &pieces.collect::<Vec<_>>(),
-                    (timing, true),
-                );
+                return pieces
+                    .try_for_each(|piece| copy(queue, &call, places, &[piece], (timing, true)));
             }
             copy(
                 queue,

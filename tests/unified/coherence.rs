@@ -220,3 +220,44 @@ fn a_view_checks_its_own_bounds() {
     assert_eq!(data.view(4..6)[1], 5);
     assert_eq!(data.view(4..6)[2], 6);
 }
+
+#[test]
+fn a_move_of_two_ranges_holds_up_nothing_between_them() {
+    alone(&[], |queue| {
+        const N: usize = MIB;
+        let mut data = Unified::from_fn(N, |_| 1u32);
+        let add_to_ends = |data: &mut Unified<[u32]>| {
+            add(queue, &mut data.view_mut(..10), 10, 1)?;
+            add(queue, &mut data.view_mut(N - 10..), 10, 1)?;
+            queue.update_host(data)
+        };
+        // Allocating and making streams come first, outside the gate.
+        add_to_ends(&mut data)?;
+        queue.synchronize()?;
+        let gate = Gate::on(queue.stream());
+        add_to_ends(&mut data)?;
+        data[N / 2] += 4;
+        assert!(gate.is_shut());
+        drop(gate);
+        assert_eq!([data[0], data[N / 2], data[N - 1]], [3, 5, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn reading_ahead_waits_for_no_upload_of_other_bytes() {
+    alone(&[], |queue| {
+        const N: usize = MIB;
+        let mut data = Unified::from_fn(N, |_| 1u32);
+        add(queue, &mut data, N, 1)?;
+        data[20..30].fill(7);
+        queue.synchronize()?;
+        let gate = Gate::on(queue.stream());
+        queue.prefetch(&data.view(20..30))?;
+        // The ninth miss is the first to read ahead.
+        assert!((N - 8..N).all(|index| data[index] == 2));
+        assert_eq!(data[0], 2);
+        assert!(gate.is_shut());
+        Ok(())
+    });
+}
