@@ -13,7 +13,7 @@ use super::snapshot;
 use super::strategy::Timing;
 use crate::gpu::watcher::{self, Retired};
 use crate::gpu::{Access, ByteRange, Call, DeviceMemory, Ending, Fence, Stream};
-use crate::{ErrorKind, Kind, Result};
+use crate::{Error, ErrorKind, Kind, Result};
 
 /// A copy, cut in two at the block.
 pub(super) struct Packed {
@@ -97,11 +97,12 @@ impl Packed {
             }
         };
         // The caller takes an error to mean that nothing is still running.
-        let crossed = crossed.inspect_err(|_| drop(call.stream().synchronize()))?;
+        let outlast = |_: &Error| drop(call.stream().synchronize());
+        let crossed = crossed.inspect_err(outlast)?;
         // With its last use on the queue's own stream, the block is freed in that stream's order.
         let last = call.submit(&[block.with(Access::Write)], |_| Ok(Ending::Fenced.into()));
         match (self.direction, last) {
-            (Direction::Up, last) => last,
+            (Direction::Up, last) => last.inspect_err(outlast),
             (Direction::Down, _) => Ok(crossed),
         }
     }

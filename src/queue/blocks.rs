@@ -181,6 +181,11 @@ pub(super) fn planes_between(
     (from, src): (&Cuboid, &ByteRange),
     (to, dst): (&Cuboid, &ByteRange),
 ) -> Result<Shape> {
+    let is_reversed = |planes: &&Range<usize>| planes.start > planes.end;
+    if let Some(planes) = [&from.planes, &to.planes].into_iter().find(is_reversed) {
+        let message = format_args!("planes {planes:?} end before they start");
+        return Err(Error::new(ErrorKind::InvalidArgument, message));
+    }
     let (count, other) = (from.planes.len(), to.planes.len());
     if count != other {
         let message =

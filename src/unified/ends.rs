@@ -8,10 +8,11 @@ use super::pages::Pages;
 use super::transfer::Place;
 use super::{Span, size_of_span};
 use crate::copy::{Direction, Run, Shape, Timing, UnifiedEnds};
-use crate::gpu::{Access, ByteRange, Call, Fence, Tracker};
+use crate::gpu::{Access, ByteRange, Call, Fence, Gpu, Tracker};
 use crate::profile::Cause;
 use crate::{ErrorKind, Path, Queue, Result};
 
+/// Gives the `Unified` ends of copies a place, for the layer below.
 pub(super) struct Ends;
 
 /// The bytes that a shape has at one of its ends, in order.
@@ -38,6 +39,11 @@ fn need<'a>(range: &ByteRange<'a>, parts: &'a [Span]) -> Need<'a> {
     }
 }
 
+/// Whether `end` is on another GPU than `gpu`, whose queues can then copy it only to or from a GPU.
+fn is_far(end: &ByteRange, gpu: &'static Gpu) -> bool {
+    (end.gpu(gpu)).is_some_and(|holder| holder.ordinal() != gpu.ordinal())
+}
+
 /// Where one end of a copy is. It stays there until this is dropped.
 enum End<'a> {
     NotUnified,
@@ -46,6 +52,13 @@ enum End<'a> {
 }
 
 impl<'a> End<'a> {
+    /// The queue's GPU, whatever that takes.
+    fn on_gpu(range: &ByteRange<'a>, parts: &'a [Span], target: &Target) -> Result<Self> {
+        let mut holds = Box::<Holds>::default();
+        holds.push(need(range, parts));
+        holds.take(target).map(|()| Self::OnGpu(holds))
+    }
+
     /// A side that has all of `parts`, and the GPU if both have and it is preferred.
     fn source(
         range: &ByteRange<'a>,
@@ -129,11 +142,17 @@ impl UnifiedEnds for Ends {
             spans_of(&shape, |run| run.dst),
         );
         let prefers_gpu = dst.is_unified() || dst.gpu(target.gpu).is_some();
-        let from = End::source(&src, &read, &target, prefers_gpu)?;
+        let from = match is_far(&dst, target.gpu) {
+            true => End::on_gpu(&src, &read, &target)?,
+            false => End::source(&src, &read, &target, prefers_gpu)?,
+        };
         let src = from
             .place()
             .map_or(src, |place| place.part(&hull(&read), Access::Read));
-        let to = End::destination(&dst, &written, &target, src.gpu(target.gpu).is_some())?;
+        let to = match is_far(&src, target.gpu) {
+            true => End::on_gpu(&dst, &written, &target)?,
+            false => End::destination(&dst, &written, &target, src.gpu(target.gpu).is_some())?,
+        };
         let dst = to
             .place()
             .map_or(dst, |place| place.part(&hull(&written), Access::Write));
@@ -176,7 +195,7 @@ impl UnifiedEnds for Ends {
             };
         let prefers_gpu = dst.is_unified() || dst.gpu(gpu).is_some();
         let from = locate(&src, &|is_resident, is_on_host| {
-            is_resident && (prefers_gpu || !is_on_host)
+            is_far(&dst, gpu) || (is_resident && (prefers_gpu || !is_on_host))
         });
         let to = locate(&dst, &|is_resident, _| is_resident || from.0);
         let (host, pages, is_upload) = match (from, to) {

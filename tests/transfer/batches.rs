@@ -311,3 +311,32 @@ fn the_default_stream_does_not_wait_for_a_slices_bytes_to_cross_the_link() {
         assert_same(&host, &bytes);
     });
 }
+
+#[test]
+fn planes_that_end_before_they_start_are_refused() {
+    let (queue, from, mut to) = (queue(), [1u8; 8], [0u8; 8]);
+    let (start, end) = (2, 1);
+    let block = Cuboid::new(start..end, Rect::dense(2, 2), 4);
+    assert_error(
+        queue.copy_3d(&from, block.clone(), &mut to, block),
+        ErrorKind::InvalidArgument,
+        &["planes 2..1"],
+    );
+}
+
+#[test]
+fn a_unified_source_reaches_another_gpu_from_either_side() {
+    alone_with(&[("CUHEAP_SIM", "1"), ("CUHEAP_SIM_GPUS", "2")], || {
+        let (queue, other) = (queue(), Queue::open(1).unwrap());
+        let unified = Unified::from(vec![2u8; 8]);
+        for _ in 0..2 {
+            let mut far = Device::<[u8]>::zeroed(&other, 8).unwrap();
+            assert_eq!(queue.path(&unified, &far), Ok(Path::BetweenGpus));
+            let mut batch = queue.batch();
+            batch.copy(&unified, &mut far);
+            batch.submit().unwrap();
+            assert_all(&other.download(&far).unwrap(), 2);
+            queue.prefetch(&unified).unwrap();
+        }
+    });
+}

@@ -38,6 +38,7 @@ impl Round {
     fn next_slot(&mut self, size: usize, scratch: &mut Scratch) -> Option<(u64, u64)> {
         let (block, on_gpu) = self.block.as_mut()?;
         if self.next + size > BLOCK_SIZE {
+            debug_assert!(size <= BLOCK_SIZE, "only small downloads take a slot");
             Arc::get_mut(block)?;
             self.next = 0;
         }
