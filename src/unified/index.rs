@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::{self, Deref, DerefMut, Index, IndexMut, RangeBounds};
 use std::panic::Location;
-use std::ptr;
 use std::sync::atomic::Ordering::Acquire;
+use std::{hint, ptr};
 
 use bytemuck::Pod;
 
@@ -108,14 +108,23 @@ impl<'a, T: Pod> Part<'a, T> {
     #[inline]
     #[track_caller]
     fn element(self, index: usize, access: Access, is_whole: bool) -> *mut T {
-        let element = Self::new(self.buffer, self.start.wrapping_add(index), 1);
-        if (!is_whole && index >= self.len) || element.start >= self.window(access).prefix() {
+        if !is_whole && index >= self.len {
+            out_of_bounds(index, self.len);
+        }
+        let (window, position) = (self.window(access), self.start + index);
+        if position >= window.prefix() {
+            hint::cold_path();
             if index >= self.len {
                 out_of_bounds(index, self.len);
             }
-            Self::reach_slowly(self.buffer, element.start, 1, access);
+            // A backward scan and a view are usually in the middle, which is still worth no call.
+            let element = Self::new(self.buffer, position, 1);
+            if !window.has_in_middle(&element.range().bytes()) {
+                Self::reach_slowly(self.buffer, position, 1, access);
+            }
         }
-        element.address().cast()
+        // SAFETY: the element is ready, so it lies within the pages, or else has no size.
+        unsafe { self.buffer.base.load(Acquire).cast::<T>().add(position) }
     }
 
     #[inline]
