@@ -10,7 +10,7 @@ use crate::Result;
 use crate::gpu::{ByteRange, Call, Fence, Fences};
 
 /// The copies that go one way.
-struct Group<'a> {
+struct JoinedCopy<'a> {
     sides: Sides,
     sources: Vec<ByteRange<'a>>,
     destinations: Vec<ByteRange<'a>>,
@@ -43,7 +43,7 @@ impl Queue {
         call: &Call,
         copies: Vec<([ByteRange; 2], Shape)>,
     ) -> Result<Option<Fence>> {
-        let (mut groups, mut apart) = (Vec::<Group>::new(), Vec::new());
+        let (mut groups, mut apart) = (Vec::<JoinedCopy>::new(), Vec::new());
         for (index, (ends @ [src, dst], shape)) in copies.into_iter().enumerate() {
             // A `Unified` end has no address yet.
             if unified_among(&ends).is_some() {
@@ -60,7 +60,7 @@ impl Queue {
             let known = groups.iter().position(|group| group.sides == sides);
             let index = known.unwrap_or_else(|| {
                 let (sources, destinations, runs) = Default::default();
-                groups.push(Group {
+                groups.push(JoinedCopy {
                     sides,
                     sources,
                     destinations,
@@ -75,7 +75,7 @@ impl Queue {
         let mut started = Fences::default();
         let mut keep = |fence: Option<Fence>| fence.iter().for_each(|fence| started.insert(fence));
         let start_all = || {
-            for Group {
+            for JoinedCopy {
                 sources,
                 destinations,
                 runs,

@@ -11,12 +11,12 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::{mem, ptr};
 
 use super::extent::Extents;
-use super::interop::Loan;
+use super::interop::ExtentLoan;
 use super::pager::Histories;
-use super::pages::Pages;
+use super::pages::HostPages;
 use super::read_ahead::ReadAhead;
 use super::window::Window;
-use super::{Site, Span, ends, evict};
+use super::{Offsets, Site, ends, evict};
 use crate::base::{RangeSet, lock};
 use crate::copy::UNIFIED_ENDS;
 use crate::gpu::{Access, ByteRange, Coherent, EVICTOR, Tracker};
@@ -30,13 +30,14 @@ pub(super) struct Buffer {
     /// The line that made it.
     pub(super) site: Site,
     pub(super) itself: Weak<Buffer>,
-    state: Mutex<State>,
+    state: Mutex<Coherence>,
 }
 
 impl Coherent for Buffer {}
 
+/// What a buffer's lock guards: where each byte is current, and who may be using it.
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct Coherence {
     pub(super) size: u64,
     /// The size that new pages and a whole extent get, so that growth seldom moves them.
     pub(super) capacity: u64,
@@ -44,16 +45,16 @@ pub(super) struct State {
     /// The bytes that are current in `pages`, or will be after the copies that are queued there.
     pub(super) on_host: RangeSet,
     /// A copy that uses them outside the lock has a clone.
-    pub(super) pages: Option<Arc<Pages>>,
+    pub(super) pages: Option<Arc<HostPages>>,
     /// Pages that were replaced while references may have pointed into them.
-    pub(super) former_pages: Option<Arc<Pages>>,
+    pub(super) former_pages: Option<Arc<HostPages>>,
     pub(super) extents: Extents,
     /// Whether a reference into the pages may be alive.
     pub(super) host_may_read: bool,
     /// Whether an exclusive one may be, or a copy is being queued into them. Only a call that borrows
     /// the buffer can then touch the bytes that are current there.
     pub(super) host_may_write: bool,
-    pub(super) loans: Vec<Loan>,
+    pub(super) loans: Vec<ExtentLoan>,
     pub(super) read_ahead: ReadAhead,
     pub(super) histories: Histories,
     pub(super) was_evicted: bool,
@@ -71,14 +72,19 @@ pub(super) enum Side {
 
 impl Buffer {
     /// `size` bytes: those of `pages`, or else zeros.
-    pub(super) fn new(element: Layout, size: usize, pages: Option<Pages>, site: Site) -> Arc<Self> {
-        UNIFIED_ENDS.get_or_init(|| &ends::Ends);
+    pub(super) fn new(
+        element: Layout,
+        size: usize,
+        pages: Option<HostPages>,
+        site: Site,
+    ) -> Arc<Self> {
+        UNIFIED_ENDS.get_or_init(|| &ends::Placer);
         EVICTOR.get_or_init(|| evict::make_room_for_others);
         let dangling = ptr::without_provenance_mut(element.align());
-        let base = pages.as_ref().map_or(dangling, Pages::base);
-        let mut state = State::default();
+        let base = pages.as_ref().map_or(dangling, HostPages::base);
+        let mut state = Coherence::default();
         state.size = size as u64;
-        state.capacity = pages.as_ref().map_or(size, Pages::size) as u64;
+        state.capacity = pages.as_ref().map_or(size, HostPages::size) as u64;
         state.pages = pages.map(Arc::new);
         match state.pages {
             Some(_) => state.on_host.insert(0..state.size),
@@ -140,24 +146,24 @@ impl Buffer {
     }
 }
 
-/// A buffer whose lock is held. Device memory is never allocated under it, since that may evict.
+/// A buffer whose lock is held. Nothing that may evict is called under it, since eviction takes it.
 pub(super) struct Locked<'a> {
     pub(super) buffer: &'a Buffer,
-    state: MutexGuard<'a, State>,
+    state: MutexGuard<'a, Coherence>,
 }
 
 impl Deref for Locked<'_> {
-    type Target = State;
+    type Target = Coherence;
 
     #[inline]
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &Coherence {
         &self.state
     }
 }
 
 impl DerefMut for Locked<'_> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut State {
+    fn deref_mut(&mut self) -> &mut Coherence {
         &mut self.state
     }
 }
@@ -172,7 +178,7 @@ impl Locked<'_> {
     }
 }
 
-impl State {
+impl Coherence {
     #[inline]
     pub(super) fn current(&self, side: Side) -> &RangeSet {
         match side {
@@ -182,12 +188,12 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn has(&self, side: Side, spans: &[Span]) -> bool {
+    pub(super) fn has(&self, side: Side, spans: &[Offsets]) -> bool {
         let current = self.current(side);
         spans.iter().all(|span| current.around(span).is_some())
     }
 
-    pub(super) fn add(&mut self, side: Side, span: Span) {
+    pub(super) fn add(&mut self, side: Side, span: Offsets) {
         match side {
             Side::Host => self.on_host.insert(span),
             Side::Extent(index) => self.extents[index].current.insert(span),
@@ -196,7 +202,7 @@ impl State {
 
     /// Makes `span` stale in every place but `kept`. The buffer must be borrowed exclusively.
     #[inline]
-    pub(super) fn outdate(&mut self, span: &Span, kept: Option<Side>) {
+    pub(super) fn outdate(&mut self, span: &Offsets, kept: Option<Side>) {
         self.zeros.remove(span.clone());
         if kept != Some(Side::Host) {
             self.on_host.remove(span.clone());
@@ -209,7 +215,7 @@ impl State {
     }
 
     /// Notes that `side` has been given new values for `spans`.
-    pub(super) fn end_write(&mut self, side: Side, spans: &[Span]) {
+    pub(super) fn end_write(&mut self, side: Side, spans: &[Offsets]) {
         for span in spans {
             self.outdate(span, Some(side));
             self.add(side, span.clone());
@@ -222,7 +228,7 @@ impl State {
     /// The write may fail before or after it has changed anything. So only what is current at `side`
     /// is given up elsewhere, and every byte still has one value either way.
     #[inline]
-    pub(super) fn begin_write(&mut self, side: Side, spans: &[Span]) -> bool {
+    pub(super) fn begin_write(&mut self, side: Side, spans: &[Offsets]) -> bool {
         if self.has(side, spans) {
             spans.iter().for_each(|span| self.outdate(span, Some(side)));
             return false;

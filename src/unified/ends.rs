@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use super::buffer::{Buffer, Side};
 use super::hold::{Holds, Need, Target};
-use super::pages::Pages;
-use super::transfer::Place;
-use super::{Span, size_of_span};
+use super::pages::HostPages;
+use super::transfer::Storage;
+use super::{Offsets, size_of_span};
 use crate::copy::{Direction, Run, Shape, Timing, UnifiedEnds};
 use crate::gpu::{Access, ByteRange, Call, Fence, Gpu, Tracker};
 use crate::profile::Cause;
 use crate::{ErrorKind, Path, Queue, Result};
 
 /// Gives the `Unified` ends of copies a place, for the layer below.
-pub(super) struct Ends;
+pub(super) struct Placer;
 
 /// The bytes that a shape has at one of its ends, in order.
-fn spans_of(shape: &Shape, address: impl Fn(&Run) -> u64) -> Vec<Span> {
+fn spans_of(shape: &Shape, address: impl Fn(&Run) -> u64) -> Vec<Offsets> {
     let span = |run: &Run| address(run)..address(run) + run.len as u64;
     let mut spans: Vec<_> = match shape {
         Shape::Runs(runs) => runs.iter().map(span).collect(),
@@ -26,12 +26,12 @@ fn spans_of(shape: &Shape, address: impl Fn(&Run) -> u64) -> Vec<Span> {
     spans
 }
 
-fn hull(spans: &[Span]) -> Span {
+fn hull(spans: &[Offsets]) -> Offsets {
     let end = spans.iter().map(|span| span.end).max();
     spans.first().map_or(0, |first| first.start)..end.unwrap_or(0)
 }
 
-fn need<'a>(range: &ByteRange<'a>, parts: &'a [Span]) -> Need<'a> {
+fn need<'a>(range: &ByteRange<'a>, parts: &'a [Offsets]) -> Need<'a> {
     Need {
         span: hull(parts),
         parts: Some(parts),
@@ -45,15 +45,15 @@ fn is_far(end: &ByteRange, gpu: &'static Gpu) -> bool {
 }
 
 /// Where one end of a copy is. It stays there until this is dropped.
-enum End<'a> {
+enum PlacedEnd<'a> {
     NotUnified,
     OnGpu(Box<Holds<'a>>),
-    OnHost(&'a Buffer, Arc<Pages>),
+    OnHost(&'a Buffer, Arc<HostPages>),
 }
 
-impl<'a> End<'a> {
+impl<'a> PlacedEnd<'a> {
     /// The queue's GPU, whatever that takes.
-    fn on_gpu(range: &ByteRange<'a>, parts: &'a [Span], target: &Target) -> Result<Self> {
+    fn on_gpu(range: &ByteRange<'a>, parts: &'a [Offsets], target: &Target) -> Result<Self> {
         let mut holds = Box::<Holds>::default();
         holds.push(need(range, parts));
         holds.take(target).map(|()| Self::OnGpu(holds))
@@ -62,7 +62,7 @@ impl<'a> End<'a> {
     /// A side that has all of `parts`, and the GPU if both have and it is preferred.
     fn source(
         range: &ByteRange<'a>,
-        parts: &'a [Span],
+        parts: &'a [Offsets],
         target: &Target,
         prefers_gpu: bool,
     ) -> Result<Self> {
@@ -90,7 +90,7 @@ impl<'a> End<'a> {
     /// The GPU if `parts` have memory there, or if they come from a GPU and can have some.
     fn destination(
         range: &ByteRange<'a>,
-        parts: &'a [Span],
+        parts: &'a [Offsets],
         target: &Target,
         is_from_gpu: bool,
     ) -> Result<Self> {
@@ -115,7 +115,7 @@ impl<'a> End<'a> {
         Ok(Self::OnHost(buffer, state.pages().clone()))
     }
 
-    fn place(&self) -> Option<Place<'_>> {
+    fn place(&self) -> Option<Storage<'_>> {
         match self {
             Self::NotUnified => None,
             Self::OnGpu(holds) => Some(holds.resident(0).place()),
@@ -124,7 +124,7 @@ impl<'a> End<'a> {
     }
 }
 
-impl UnifiedEnds for Ends {
+impl UnifiedEnds for Placer {
     unsafe fn copy(
         &self,
         queue: &Queue,
@@ -143,15 +143,17 @@ impl UnifiedEnds for Ends {
         );
         let prefers_gpu = dst.is_unified() || dst.gpu(target.gpu).is_some();
         let from = match is_far(&dst, target.gpu) {
-            true => End::on_gpu(&src, &read, &target)?,
-            false => End::source(&src, &read, &target, prefers_gpu)?,
+            true => PlacedEnd::on_gpu(&src, &read, &target)?,
+            false => PlacedEnd::source(&src, &read, &target, prefers_gpu)?,
         };
         let src = from
             .place()
             .map_or(src, |place| place.part(&hull(&read), Access::Read));
         let to = match is_far(&src, target.gpu) {
-            true => End::on_gpu(&dst, &written, &target)?,
-            false => End::destination(&dst, &written, &target, src.gpu(target.gpu).is_some())?,
+            true => PlacedEnd::on_gpu(&dst, &written, &target)?,
+            false => {
+                PlacedEnd::destination(&dst, &written, &target, src.gpu(target.gpu).is_some())?
+            }
         };
         let dst = to
             .place()
@@ -167,13 +169,13 @@ impl UnifiedEnds for Ends {
         }
         // SAFETY: each run has moved with its end, and the caller's terms hold for the other ends.
         let fence = unsafe { queue.copy_shape(call, [src, dst], shape, timing) }?;
-        if let End::OnHost(buffer, _) = &to {
+        if let PlacedEnd::OnHost(buffer, _) = &to {
             let mut state = buffer.lock();
             state.end_write(Side::Host, &written);
             state.end_host_writes();
         }
         for end in [to, from] {
-            if let End::OnGpu(mut holds) = end {
+            if let PlacedEnd::OnGpu(mut holds) = end {
                 holds.finish(&target);
             }
         }

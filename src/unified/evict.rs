@@ -34,7 +34,8 @@ pub(super) struct Search<'a> {
     pub(super) is_patient: bool,
 }
 
-enum Outcome {
+/// How an attempt to evict ended.
+enum Attempt {
     Evicted,
     /// Another call is using it, and will soon be done.
     Busy,
@@ -77,13 +78,13 @@ impl Search<'_> {
             };
             let outcome = match has_emptied_caches || pager.has_evicted.load(Relaxed) {
                 true => self.evict_one(pager)?,
-                false => Outcome::Kept,
+                false => Attempt::Kept,
             };
             match outcome {
-                Outcome::Evicted => {}
+                Attempt::Evicted => {}
                 _ if pager.frees() != frees => {}
                 _ if self.wish.is_guess => return Err(refusal),
-                Outcome::Kept if !has_emptied_caches => {
+                Attempt::Kept if !has_emptied_caches => {
                     has_emptied_caches = true;
                     reclaim::run(Request {
                         kind: Some(Kind::Device),
@@ -92,7 +93,7 @@ impl Search<'_> {
                         depth: Depth::Caches,
                     });
                 }
-                Outcome::Busy
+                Attempt::Busy
                     if self.is_patient
                         && Instant::now() < *deadline.get_or_insert(Instant::now() + PATIENCE) =>
                 {
@@ -103,31 +104,31 @@ impl Search<'_> {
         }
     }
 
-    fn evict_one(&self, pager: &Pager) -> Result<Outcome> {
-        let mut outcome = Outcome::Kept;
+    fn evict_one(&self, pager: &Pager) -> Result<Attempt> {
+        let mut outcome = Attempt::Kept;
         for (history, listings) in pager.victims(self.wish) {
             match self
                 .evict(&history, listings)
                 .map_err(|error| error.context("an eviction failed"))?
             {
-                Outcome::Evicted => {
+                Attempt::Evicted => {
                     pager.has_evicted.store(true, Relaxed);
                     (self.newcomer).inspect(|newcomer| newcomer.note_victim(&history, self.wish));
-                    return Ok(Outcome::Evicted);
+                    return Ok(Attempt::Evicted);
                 }
-                Outcome::Busy => outcome = Outcome::Busy,
-                Outcome::Kept => {}
+                Attempt::Busy => outcome = Attempt::Busy,
+                Attempt::Kept => {}
             }
         }
         Ok(outcome)
     }
 
     /// Evicts an extent of `history`, which has this many listings.
-    fn evict(&self, history: &Arc<History>, listings: usize) -> Result<Outcome> {
+    fn evict(&self, history: &Arc<History>, listings: usize) -> Result<Attempt> {
         let is_it = |other: &Arc<History>| Arc::ptr_eq(other, history);
         let buffer = history.buffer.upgrade();
         let Some(mut state) = buffer.as_deref().and_then(Buffer::try_lock) else {
-            return Ok(Outcome::Busy);
+            return Ok(Attempt::Busy);
         };
         state.collect_returned_loans()?;
         // A download could overtake a copy that is being queued into the same bytes of the pages.
@@ -149,9 +150,9 @@ impl Search<'_> {
         }
         let Some(index) = victim else {
             return Ok(if kept < listings {
-                Outcome::Busy
+                Attempt::Busy
             } else {
-                Outcome::Kept
+                Attempt::Kept
             });
         };
         let resident = state.evict(index, self.client)?;
@@ -162,7 +163,7 @@ impl Search<'_> {
         } = resident;
         let freed = memory.give_way(self.stream);
         drop(listing);
-        freed.map(|()| Outcome::Evicted)
+        freed.map(|()| Attempt::Evicted)
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use super::pager::{History, Listing};
-use super::transfer::Place;
-use super::{Span, covers};
+use super::transfer::Storage;
+use super::{Offsets, covers};
 use crate::base::RangeSet;
 use crate::gpu::{DeviceMemory, Gpu};
 
@@ -29,9 +29,9 @@ impl Resident {
     }
 
     #[inline]
-    pub(super) fn place(&self) -> Place<'_> {
+    pub(super) fn place(&self) -> Storage<'_> {
         let size = super::size_of_span(&self.memory.bytes());
-        Place {
+        Storage {
             whole: self.memory.range::<u8>(0, size),
             start: self.start,
         }
@@ -41,7 +41,7 @@ impl Resident {
 /// Device memory for a range of a buffer. Extents may overlap, so a new one never has to wait for the
 /// users of an old one.
 pub(super) struct Extent {
-    pub(super) span: Span,
+    pub(super) span: Offsets,
     pub(super) gpu: &'static Gpu,
     /// The bytes whose newest values it has, or will have after the work that is queued on it.
     pub(super) current: RangeSet,
@@ -69,14 +69,14 @@ pub(super) struct Extents {
 impl Extents {
     /// The indices of those that overlap `span`.
     #[inline]
-    pub(super) fn overlapping(&self, span: &Span) -> impl Iterator<Item = usize> + use<'_> {
+    pub(super) fn overlapping(&self, span: &Offsets) -> impl Iterator<Item = usize> + use<'_> {
         let start = span.start;
         (self.near(span)).filter(move |&index| self.all[index].span.end > start)
     }
 
     /// Indices among which are those of all that overlap `span`.
     #[inline]
-    pub(super) fn near(&self, span: &Span) -> std::ops::Range<usize> {
+    pub(super) fn near(&self, span: &Offsets) -> std::ops::Range<usize> {
         let ends_before = |extent: &Extent| extent.span.start + self.longest <= span.start;
         let starts_before = |extent: &Extent| extent.span.start < span.end;
         self.all.partition_point(ends_before)..self.all.partition_point(starts_before)
@@ -84,7 +84,7 @@ impl Extents {
 
     /// The indices of those on `gpu` that have room for all of `span`.
     #[inline]
-    pub(super) fn covering(&self, gpu: &Gpu, span: &Span) -> impl Iterator<Item = usize> {
+    pub(super) fn covering(&self, gpu: &Gpu, span: &Offsets) -> impl Iterator<Item = usize> {
         self.near(span).filter(move |&index| {
             ptr::eq(self.all[index].gpu, gpu) && covers(&self.all[index].span, span)
         })

@@ -9,7 +9,7 @@ use super::extent::{Extent, Resident};
 use super::hold::{Need, Target};
 use super::pager::{History, Listing, Pager, Wish};
 use super::transfer::Reason;
-use super::{Span, covers, size_of_span};
+use super::{Offsets, covers, size_of_span};
 use crate::base::RangeSet;
 use crate::gpu::{DeviceMemory, budget, no_room};
 use crate::profile::Cause;
@@ -21,7 +21,7 @@ const ALIGNMENT: u64 = 256;
 const SMALL_SHARE: usize = 4;
 
 /// The smallest extent for `span`.
-pub(super) fn aligned(span: &Span) -> Span {
+pub(super) fn aligned(span: &Offsets) -> Offsets {
     span.start / ALIGNMENT * ALIGNMENT..span.end
 }
 
@@ -123,7 +123,7 @@ impl Locked<'_> {
 
     /// Whether `span` can be fetched by a call that does not borrow the buffer. Nothing may be writing it:
     /// neither the host, nor work that has been given an address and is not queued yet.
-    fn may_fetch_ahead(&mut self, target: &Target, span: &Span) -> Result<bool> {
+    fn may_fetch_ahead(&mut self, target: &Target, span: &Offsets) -> Result<bool> {
         self.collect_returned_loans()?;
         Ok(!self.host_may_write
             && span.end <= self.size

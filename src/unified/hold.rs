@@ -13,7 +13,7 @@ use super::movers::{self, Client};
 use super::pager::{History, Pager, Wish};
 use super::read_ahead::ReadAhead;
 use super::transfer::Reason;
-use super::{Span, covers, size_of_span};
+use super::{Offsets, covers, size_of_span};
 use crate::base::{Bytes, lock};
 use crate::gpu::{Access, ByteRange, Call, Gpu, budget};
 use crate::profile::Cause;
@@ -58,9 +58,9 @@ impl<'a> Target<'a> {
 pub(super) struct Need<'a> {
     pub(super) buffer: &'a Buffer,
     /// Not empty.
-    pub(super) span: Span,
+    pub(super) span: Offsets,
     /// The parts of `span` that are used, unless all of it is.
-    pub(super) parts: Option<&'a [Span]>,
+    pub(super) parts: Option<&'a [Offsets]>,
     pub(super) access: Access,
     /// Whether the work needs the values, as it does unless it overwrites them all.
     pub(super) is_read: bool,
@@ -82,7 +82,7 @@ impl<'a> Need<'a> {
     }
 
     #[inline]
-    fn parts(&self) -> &[Span] {
+    fn parts(&self) -> &[Offsets] {
         self.parts.unwrap_or(slice::from_ref(&self.span))
     }
 

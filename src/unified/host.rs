@@ -7,32 +7,36 @@
 //!    [`Buffer::reach`] sees to that, and a window holds only such bytes.
 //! 2. Without an exclusive borrow, only bytes that are *not* current on the host are written there.
 //!    `bring_to_host` is the one writer, it is given only such bytes, and it runs under the lock.
-//!    Pinning copies to new pages, and keeps the old ones until the next exclusive borrow.
+//!    Pinning copies to new pages, and keeps the old ones until the next exclusive borrow. Both then
+//!    have the bytes that were current, so a thread that reads either address finds the same values.
 //! 3. A byte stops being current on the host only under an exclusive borrow, which no reference outlives.
 //!    `Buffer::enter` closes the windows first.
 //!
 //! Eviction and fetching ahead borrow nothing, so they may also meet an exclusive reference. Eviction
 //! keeps rule 2. Nothing else that they do touches the pages while `host_may_write` is set.
+//!
+//! Every reference and every copy starts from the pages' raw pointer and covers only its own bytes. No
+//! reference to the pages as a whole is ever made, so a download invalidates none that is alive.
 
 use std::slice;
 use std::sync::Arc;
 
 use super::buffer::{Buffer, Locked, Side};
 use super::extent::Resident;
-use super::pages::Pages;
+use super::pages::HostPages;
 use super::transfer::{Reason, is_free};
-use super::{Site, Span, common, size_of_span};
+use super::{Offsets, Site, common, size_of_span};
 use crate::Result;
 use crate::gpu::Access;
 use crate::profile::Cause;
 
 /// Queued work that the host must wait for, which it does without the buffer's lock.
-enum Pending {
-    OnGpu(Arc<Resident>, Span),
-    OnHost(Arc<Pages>, Span, Access),
+enum Obstacle {
+    OnGpu(Arc<Resident>, Offsets),
+    OnHost(Arc<HostPages>, Offsets, Access),
 }
 
-impl Pending {
+impl Obstacle {
     fn wait(self) -> Result<()> {
         match self {
             Self::OnGpu(resident, span) => resident.place().part(&span, Access::Read).wait(),
@@ -44,7 +48,7 @@ impl Pending {
 impl Buffer {
     /// Lets the caller, who borrows the buffer for `access`, make a reference to `wanted`, which is not
     /// empty.
-    pub(super) fn reach(&self, wanted: &Span, access: Access, site: Site) -> Result<()> {
+    pub(super) fn reach(&self, wanted: &Offsets, access: Access, site: Site) -> Result<()> {
         let mut state = self.lock();
         state.end_loans(access);
         let mut span = state.widen(wanted, access);
@@ -80,7 +84,7 @@ impl Buffer {
 
 impl Locked<'_> {
     /// What to move or mark for `wanted`.
-    fn widen(&mut self, wanted: &Span, access: Access) -> Span {
+    fn widen(&mut self, wanted: &Offsets, access: Access) -> Offsets {
         let (size, on_host) = (self.size, self.on_host.around(wanted));
         match on_host {
             None => self.read_ahead.widen(wanted, size),
@@ -92,7 +96,7 @@ impl Locked<'_> {
     }
 
     /// The widest span around `span` that is current on the host and nowhere else, if `span` is.
-    fn host_only(&self, span: &Span) -> Option<Span> {
+    fn host_only(&self, span: &Offsets) -> Option<Offsets> {
         let around = common(&self.on_host.around(span)?, &self.zeros.gap_around(span)?);
         (self.extents.overlapping(&around)).try_fold(around, |around, index| {
             Some(common(
@@ -103,20 +107,20 @@ impl Locked<'_> {
     }
 
     /// Some of the work that keeps the host from `span`, if there is any.
-    fn pending(&self, span: &Span, access: Access) -> Result<Option<Pending>> {
+    fn pending(&self, span: &Offsets, access: Access) -> Result<Option<Obstacle>> {
         if let Some(pages) = &self.pages
             && let part = (span.start..span.end.min(pages.size() as u64))
             && !part.is_empty()
             && !is_free(pages.place().part(&part, access))?
         {
-            return Ok(Some(Pending::OnHost(pages.clone(), part, access)));
+            return Ok(Some(Obstacle::OnHost(pages.clone(), part, access)));
         }
         let missing = self.on_host.lacking(slice::from_ref(span));
         for index in self.extents.overlapping(&missing.hull()) {
             let extent = &self.extents[index];
             for part in missing.iter().flat_map(|gap| extent.current.within(gap)) {
                 if !is_free(extent.resident.place().part(&part, Access::Read))? {
-                    return Ok(Some(Pending::OnGpu(extent.resident.clone(), part)));
+                    return Ok(Some(Obstacle::OnGpu(extent.resident.clone(), part)));
                 }
             }
         }
@@ -124,13 +128,13 @@ impl Locked<'_> {
     }
 
     /// Lets the host use `span`, which is ready, and what is as ready around it, without the lock.
-    fn open_window(&self, span: Span, access: Access) {
+    fn open_window(&self, span: Offsets, access: Access) {
         let (window, around) = match access {
             Access::Read => (&self.buffer.readable, self.on_host.around(&span)),
             Access::Write => (&self.buffer.writable, self.host_only(&span)),
         };
         let is_ready =
-            |around: &Span| is_free(self.pages().place().part(around, access)) == Ok(true);
+            |around: &Offsets| is_free(self.pages().place().part(around, access)) == Ok(true);
         window.open(
             around.filter(is_ready).unwrap_or(span),
             self.buffer.element.size(),

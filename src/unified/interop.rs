@@ -10,31 +10,31 @@ use cudarc::driver::{
     SyncOnDrop, sys,
 };
 
-use super::buffer::{Buffer, State};
+use super::buffer::{Buffer, Coherence};
 use super::extent::Resident;
 use super::hold::{Holds, Target};
 use super::movers::Client;
 use super::transfer::Reason;
-use super::{Span, Unified, UnifiedView, UnifiedViewMut};
+use super::{Offsets, Unified, UnifiedView, UnifiedViewMut};
 use crate::Result;
 use crate::buffer::{Contents, nominal_stream};
 use crate::gpu::{Access, Borrower, ByteRange, Gpu, Receipt, Uses};
 use crate::profile::Cause;
 
 /// Holds an extent whose address other code has, until that code has queued its work.
-pub(super) struct Loan {
+pub(super) struct ExtentLoan {
     /// For the builder, keeps the extent's uses from dropping its argument. It borrows `resident`, so it
     /// comes first.
     _open: Option<Box<dyn Send + Sync>>,
     resident: Arc<Resident>,
-    span: Span,
+    span: Offsets,
     access: Access,
     /// None for the launch builder, which may launch again for as long as it borrows the buffer.
     receipt: Option<Arc<Receipt>>,
     thread: thread::ThreadId,
 }
 
-impl Loan {
+impl ExtentLoan {
     /// Leaves the borrower's work to the uses of the extent.
     fn close(mut self) {
         self._open = None;
@@ -45,12 +45,12 @@ impl Loan {
     }
 }
 
-impl State {
+impl Coherence {
     /// Closes the loans that cannot have outlived the caller's borrow for `access`.
     #[inline]
     pub(super) fn end_loans(&mut self, access: Access) {
         if !self.loans.is_empty() {
-            let is_over = |loan: &mut Loan| access.max(loan.access) == Access::Write;
+            let is_over = |loan: &mut ExtentLoan| access.max(loan.access) == Access::Write;
             for mut loan in self.loans.extract_if(.., is_over) {
                 // A guard that was forgotten stands for no work, not even for what came before it.
                 loan.receipt
@@ -77,7 +77,7 @@ impl State {
     }
 }
 
-impl Drop for State {
+impl Drop for Coherence {
     fn drop(&mut self) {
         self.end_loans(Access::Write);
     }
@@ -110,10 +110,11 @@ fn lend<R>(
     let (value, receipt) = lend(holds.range(0))?;
     let _open = receipt.is_none().then(|| Box::new(open) as _);
     let mut state = buffer.lock();
-    let is_alike = |loan: &Loan| loan.receipt.is_none() && Arc::ptr_eq(&loan.resident, &resident);
+    let is_alike =
+        |loan: &ExtentLoan| loan.receipt.is_none() && Arc::ptr_eq(&loan.resident, &resident);
     if receipt.is_some() || !state.loans.iter().any(is_alike) {
         let (span, access, thread) = (range.bytes(), range.access, thread::current().id());
-        state.loans.push(Loan {
+        state.loans.push(ExtentLoan {
             _open,
             resident,
             span,

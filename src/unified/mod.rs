@@ -30,22 +30,22 @@ pub use view::{UnifiedView, UnifiedViewMut};
 pub(crate) use ends::start_move;
 pub(crate) use hold::{Holds, Target};
 
-/// Offsets of bytes in a buffer.
-type Span = std::ops::Range<u64>;
+/// A span of bytes, by their offsets in a buffer.
+type Offsets = std::ops::Range<u64>;
 
 /// The line of the user's program that made a call.
 type Site = &'static std::panic::Location<'static>;
 
-fn size_of_span(span: &Span) -> usize {
+fn size_of_span(span: &Offsets) -> usize {
     (span.end - span.start) as usize
 }
 
 #[inline]
-fn covers(outer: &Span, inner: &Span) -> bool {
+fn covers(outer: &Offsets, inner: &Offsets) -> bool {
     outer.start <= inner.start && inner.end <= outer.end
 }
 
 /// What two spans have in common, given that they overlap.
-fn common(a: &Span, b: &Span) -> Span {
+fn common(a: &Offsets, b: &Offsets) -> Offsets {
     a.start.max(b.start)..a.end.min(b.end)
 }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::{mem, ptr};
 
 use super::buffer::Buffer;
-use super::{Span, size_of_span};
+use super::{Offsets, size_of_span};
 use crate::base::lock;
 use crate::counters::UNIFIED;
 use crate::driver;
@@ -30,7 +30,7 @@ const MOST_HISTORIES: usize = 1 << 14;
 /// How a range of a buffer has been used on one GPU. It outlives the range's extents.
 pub(super) struct History {
     pub(super) buffer: Weak<Buffer>,
-    pub(super) span: Span,
+    pub(super) span: Offsets,
     rank: u64,
     is_hot: AtomicBool,
     /// Whether it came back at the cost of another range of the working set.
@@ -67,7 +67,7 @@ pub(super) struct Histories {
 }
 
 impl Histories {
-    pub(super) fn get(&mut self, pager: &Pager, buffer: &Buffer, span: Span) -> Arc<History> {
+    pub(super) fn get(&mut self, pager: &Pager, buffer: &Buffer, span: Offsets) -> Arc<History> {
         if self.all.len() >= MOST_HISTORIES.max(2 * self.left_by_pruning) {
             self.all.retain(|_, history| Arc::strong_count(history) > 1);
             self.left_by_pruning = self.all.len();
@@ -252,7 +252,7 @@ impl Pager {
     /// Learns from the first use of a fetched range, which was away for the `gap` of the clock. It gives
     /// the range that came after it last time, if last time's order has held so far.
     #[cold]
-    fn follow(&self, history: &Arc<History>, gap: Span) -> Option<(Arc<History>, Wish)> {
+    fn follow(&self, history: &Arc<History>, gap: Offsets) -> Option<(Arc<History>, Wish)> {
         if !self.has_evicted.load(Relaxed) {
             return None;
         }

@@ -13,9 +13,9 @@ use crate::heap::Allocation;
 use crate::{Kind, Result};
 
 /// Host memory, and the queued copies that use it. Dropping it never blocks.
-pub(super) struct Pages {
+pub(super) struct HostPages {
     /// None only once it has been given away.
-    owner: Option<Owner>,
+    owner: Option<PagesOwner>,
     base: NonNull<u8>,
     size: usize,
     uses: Uses,
@@ -24,11 +24,11 @@ pub(super) struct Pages {
 }
 
 // SAFETY: it owns plain bytes, and its buffer orders every access to them.
-unsafe impl Send for Pages {}
+unsafe impl Send for HostPages {}
 // SAFETY: a shared reference gives out only addresses.
-unsafe impl Sync for Pages {}
+unsafe impl Sync for HostPages {}
 
-enum Owner {
+enum PagesOwner {
     Heap(Allocation),
     Vec(#[expect(dead_code, reason = "it is only dropped")] VecBlock),
 }
@@ -46,13 +46,13 @@ impl Drop for VecBlock {
     }
 }
 
-impl Pages {
+impl HostPages {
     /// Memory that nothing has written, which is pinned as a twin, or else plain.
     pub(super) fn new(kind: Kind, layout: Layout) -> Result<Self> {
         let allocation = Allocation::new(kind, layout, false)?;
         Ok(Self {
             base: allocation.ptr(),
-            owner: Some(Owner::Heap(allocation)),
+            owner: Some(PagesOwner::Heap(allocation)),
             size: layout.size(),
             uses: Uses::default(),
             is_pageable: kind == Kind::Plain,
@@ -66,7 +66,7 @@ impl Pages {
         let base = NonNull::new(ManuallyDrop::new(elements).as_mut_ptr().cast::<u8>())?;
         let memory = backing::classify(base.as_ptr() as u64, 1, Ask::Registry).memory;
         Some(Self {
-            owner: Some(Owner::Vec(VecBlock(base, layout))),
+            owner: Some(PagesOwner::Vec(VecBlock(base, layout))),
             base,
             size: layout.size(),
             uses: Uses::default(),
@@ -75,7 +75,7 @@ impl Pages {
     }
 
     pub(super) fn is_of_vec(&self) -> bool {
-        matches!(self.owner, Some(Owner::Vec(_)))
+        matches!(self.owner, Some(PagesOwner::Vec(_)))
     }
 
     /// # Safety
@@ -100,13 +100,13 @@ impl Pages {
     }
 }
 
-impl Drop for Pages {
+impl Drop for HostPages {
     fn drop(&mut self) {
         let work = self.uses.take();
         if let Some(owner) = self.owner.take().filter(|_| !work.is_empty()) {
             let kind = match &owner {
-                Owner::Heap(allocation) => allocation.kind(),
-                Owner::Vec(_) => Kind::Plain,
+                PagesOwner::Heap(allocation) => allocation.kind(),
+                PagesOwner::Vec(_) => Kind::Plain,
             };
             watcher::release_after(work, Retired::host(owner, kind, self.size));
         }

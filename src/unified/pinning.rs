@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use super::buffer::Locked;
-use super::pages::Pages;
+use super::pages::HostPages;
 use super::size_of_span;
 use super::transfer::is_free;
 use crate::profile::Cause;
@@ -23,13 +23,13 @@ impl Locked<'_> {
         layout.map_err(|error| Error::new(ErrorKind::InvalidArgument, error))
     }
 
-    fn try_to_pin(&mut self) -> Option<Pages> {
+    fn try_to_pin(&mut self) -> Option<HostPages> {
         if self.capacity < SMALLEST_PINNED || self.was_refused_pinning {
             return None;
         }
         let pages = self
             .layout()
-            .and_then(|layout| Pages::new(Kind::Pinned, layout));
+            .and_then(|layout| HostPages::new(Kind::Pinned, layout));
         self.was_refused_pinning = pages.is_err();
         pages.ok()
     }
@@ -49,7 +49,7 @@ impl Locked<'_> {
             || self.pages.as_ref().is_some_and(|old| !old.is_pageable);
         let pages = match is_of_use.then(|| self.try_to_pin()).flatten() {
             Some(pinned) => pinned,
-            None => Pages::new(Kind::Plain, self.layout()?)?,
+            None => HostPages::new(Kind::Plain, self.layout()?)?,
         };
         self.move_to(pages);
         Ok(())
@@ -57,15 +57,17 @@ impl Locked<'_> {
 
     /// Copies what is current on the host to `new`, which takes the place of the old pages. Nothing may
     /// be writing those.
-    fn move_to(&mut self, new: Pages) {
+    fn move_to(&mut self, new: HostPages) {
         let base = new.base();
         if let Some(old) = self.pages.replace(Arc::new(new)) {
             for span in self.on_host.iter() {
                 let (offset, size) = (span.start as usize, size_of_span(&span));
                 // SAFETY: current bytes lie within both blocks, and nothing else knows the new one.
+                // The callers have ruled out queued writes and exclusive references to the old one.
                 unsafe { ptr::copy_nonoverlapping(old.base().add(offset), base.add(offset), size) };
             }
-            // Only pinning replaces pages beside references, and it does so once.
+            // Growth needs an exclusive borrow, so only pinning replaces pages that references point
+            // into. It does so once, so this drops no pages that are still in use.
             if self.host_may_read {
                 self.former_pages = Some(old);
             }
@@ -101,7 +103,7 @@ impl Locked<'_> {
         Ok(())
     }
 
-    pub(super) fn pages(&self) -> &Arc<Pages> {
-        self.pages.as_ref().expect("they were seen to")
+    pub(super) fn pages(&self) -> &Arc<HostPages> {
+        self.pages.as_ref().expect("`need_pages` comes first")
     }
 }

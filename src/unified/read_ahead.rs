@@ -1,6 +1,6 @@
 //! How much to bring to the host beyond what it asks for.
 
-use super::Span;
+use super::Offsets;
 
 /// After a launch, this many misses move just what they name: a result, or a few halos.
 const EXACT_MISSES: u32 = 8;
@@ -15,13 +15,13 @@ pub(super) struct ReadAhead {
     misses: u32,
     /// The size of the aligned blocks that the latest miss was widened to, and what that gave.
     block: u64,
-    latest: Span,
+    latest: Offsets,
 }
 
 impl ReadAhead {
     /// Notes a miss of `wanted` in a buffer of `size` bytes, and gives the span to move for it. Aligned
     /// blocks serve a scan in either direction, and a stride.
-    pub(super) fn widen(&mut self, wanted: &Span, size: u64) -> Span {
+    pub(super) fn widen(&mut self, wanted: &Offsets, size: u64) -> Offsets {
         self.misses = self.misses.saturating_add(1);
         if self.misses <= EXACT_MISSES {
             return wanted.clone();

@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 
 use super::buffer::{Locked, Side};
 use super::movers::{self, Client};
-use super::pages::Pages;
-use super::{Site, Span, size_of_span};
+use super::pages::HostPages;
+use super::{Offsets, Site, size_of_span};
 use crate::base::RangeSet;
 use crate::copy::{Run, Shape, Timing};
 use crate::counters::UNIFIED;
@@ -28,19 +28,19 @@ const MOST_TRACKED: usize = 16;
 
 /// The memory of one place, whose first byte is at `start` in the buffer.
 #[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
+pub(super) struct Storage<'a> {
     pub(super) whole: ByteRange<'a>,
     pub(super) start: u64,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Storage<'a> {
     #[inline]
     pub(super) fn address(&self, offset: u64) -> u64 {
         self.whole.address + (offset - self.start)
     }
 
     #[inline]
-    pub(super) fn part(&self, span: &Span, access: Access) -> ByteRange<'a> {
+    pub(super) fn part(&self, span: &Offsets, access: Access) -> ByteRange<'a> {
         let (address, size) = (self.address(span.start), size_of_span(span));
         ByteRange {
             address,
@@ -52,10 +52,10 @@ impl<'a> Place<'a> {
     }
 }
 
-impl Pages {
-    pub(super) fn place(&self) -> Place<'_> {
+impl HostPages {
+    pub(super) fn place(&self) -> Storage<'_> {
         let whole = self.range();
-        Place { whole, start: 0 }
+        Storage { whole, start: 0 }
     }
 }
 
@@ -72,7 +72,7 @@ impl Reason {
     }
 }
 
-fn total(spans: &[Span]) -> usize {
+fn total(spans: &[Offsets]) -> usize {
     spans.iter().map(size_of_span).sum()
 }
 
@@ -85,11 +85,11 @@ fn total(spans: &[Span]) -> usize {
 fn copy(
     queue: &Queue,
     call: &Call,
-    [src, dst]: [Place; 2],
-    spans: &[Span],
+    [src, dst]: [Storage; 2],
+    spans: &[Offsets],
     (timing, is_shared): (Timing, bool),
 ) -> Result<()> {
-    let hull = |spans: &[Span]| spans[0].start..spans[spans.len() - 1].end;
+    let hull = |spans: &[Offsets]| spans[0].start..spans[spans.len() - 1].end;
     let close = match is_shared || spans.len() <= MOST_TRACKED {
         true => 0,
         false => (size_of_span(&hull(spans)) / MOST_TRACKED) as u64,
@@ -98,7 +98,7 @@ fn copy(
     let sources = (tracked.clone()).map(|group| src.part(&hull(group), Access::Read));
     let destinations = tracked.map(|group| dst.part(&hull(group), Access::Write));
     let ends: SmallVec<[_; 2]> = sources.chain(destinations).collect();
-    let run = |span: &Span| Run {
+    let run = |span: &Offsets| Run {
         src: src.address(span.start),
         dst: dst.address(span.start),
         len: size_of_span(span),
@@ -146,7 +146,7 @@ impl Locked<'_> {
     fn download(
         &self,
         index: usize,
-        spans: &[Span],
+        spans: &[Offsets],
         client: Option<Client>,
         reason: Reason,
     ) -> Result<()> {

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 
 use super::buffer::Buffer;
 use super::index::Part;
-use super::pages::Pages;
+use super::pages::HostPages;
 use super::{UnifiedView, UnifiedViewMut};
 use crate::Result;
 use crate::buffer::Contents;
@@ -57,7 +57,7 @@ fn size_of_array<T>(len: usize) -> usize {
 impl<T: ?Sized + Contents> Unified<T> {
     /// The elements of `pages`, or else zeros.
     #[track_caller]
-    fn with(len: usize, pages: Option<Pages>) -> Self {
+    fn with(len: usize, pages: Option<HostPages>) -> Self {
         let (element, size) = (Layout::new::<T::Elem>(), size_of_array::<T::Elem>(len));
         Self {
             buffer: Buffer::new(element, size, pages, Location::caller()),
@@ -161,7 +161,7 @@ impl<T: Pod> Unified<[T]> {
         // After this, no queued work uses the elements on the host, and no extent has any to write back.
         self.deref_mut();
         let mut state = self.buffer.enter(Access::Write);
-        let is_idle = |pages: &mut Arc<Pages>| {
+        let is_idle = |pages: &mut Arc<HostPages>| {
             pages.is_of_vec() && pages.range().with(Access::Write).wait().is_ok()
         };
         if let Some(pages) = state.pages.take_if(is_idle) {
@@ -241,7 +241,7 @@ impl<T: Pod> Unified<[T]> {
 impl<T: Pod> From<Vec<T>> for Unified<[T]> {
     #[track_caller]
     fn from(elements: Vec<T>) -> Self {
-        Self::with(elements.len(), Pages::of_vec(elements))
+        Self::with(elements.len(), HostPages::of_vec(elements))
     }
 }
 

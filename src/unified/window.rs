@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::{Span, covers};
+use super::{Offsets, covers};
 
 /// The middle is kept in units of this many bytes, so that both its ends fit one word.
 const UNIT: u64 = 256;
@@ -24,13 +24,13 @@ impl Window {
     }
 
     #[inline]
-    pub(super) fn has_in_middle(&self, span: &Span) -> bool {
+    pub(super) fn has_in_middle(&self, span: &Offsets) -> bool {
         let word = self.middle.load(Acquire);
         covers(&((word >> 32) * UNIT..u64::from(word as u32) * UNIT), span)
     }
 
     /// Adds `span`, of elements of this size, and may forget the middle for it.
-    pub(super) fn open(&self, span: Span, element_size: usize) {
+    pub(super) fn open(&self, span: Offsets, element_size: usize) {
         let prefix = self.prefix.load(Relaxed);
         if span.start as usize <= prefix * element_size {
             let prefix = prefix.max(span.end as usize / element_size);
