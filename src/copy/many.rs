@@ -10,7 +10,7 @@ use crate::Result;
 use crate::gpu::{ByteRange, Call, Fence, Fences};
 
 /// The copies that go one way.
-struct Group<'a> {
+struct JoinedCopy<'a> {
     sides: Sides,
     sources: Vec<ByteRange<'a>>,
     destinations: Vec<ByteRange<'a>>,
@@ -18,6 +18,22 @@ struct Group<'a> {
 }
 
 impl Queue {
+    /// As [`copy_shape`](Self::copy_shape), from the first half of `ends` to the second. All the ranges of
+    /// a half are parts of one block that has a tracker.
+    ///
+    /// # Safety
+    /// As for `copy_shape`.
+    pub(crate) unsafe fn copy_between_halves(
+        &self,
+        call: &Call,
+        ends: &[ByteRange],
+        shape: Shape,
+        timing: Timing,
+    ) -> Result<Option<Fence>> {
+        // SAFETY: the caller vouches for the shape.
+        unsafe { self.copy_between(call, Ranges::new(ends, ends.len() / 2), shape, timing) }
+    }
+
     /// Queues `copies`, and gives their fence unless they have ended. After an error, none is running.
     ///
     /// # Safety
@@ -27,7 +43,7 @@ impl Queue {
         call: &Call,
         copies: Vec<([ByteRange; 2], Shape)>,
     ) -> Result<Option<Fence>> {
-        let (mut groups, mut apart) = (Vec::<Group>::new(), Vec::new());
+        let (mut groups, mut apart) = (Vec::<JoinedCopy>::new(), Vec::new());
         for (index, (ends @ [src, dst], shape)) in copies.into_iter().enumerate() {
             // A `Unified` end has no address yet.
             if unified_among(&ends).is_some() {
@@ -44,7 +60,7 @@ impl Queue {
             let known = groups.iter().position(|group| group.sides == sides);
             let index = known.unwrap_or_else(|| {
                 let (sources, destinations, runs) = Default::default();
-                groups.push(Group {
+                groups.push(JoinedCopy {
                     sides,
                     sources,
                     destinations,
@@ -59,7 +75,7 @@ impl Queue {
         let mut started = Fences::default();
         let mut keep = |fence: Option<Fence>| fence.iter().for_each(|fence| started.insert(fence));
         let start_all = || {
-            for Group {
+            for JoinedCopy {
                 sources,
                 destinations,
                 runs,
