@@ -246,7 +246,7 @@ fn a_launch_gives_a_fence() {
         .unwrap()
         .wait()
         .unwrap();
-    assert_eq!(data.try_read().map(|value| *value), Ok(5));
+    assert_eq!(data.try_read().copied(), Ok(5));
 }
 
 #[test]
