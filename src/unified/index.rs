@@ -72,7 +72,7 @@ impl<'a, T: Pod> Part<'a, T> {
         let (window, span) = (self.window(access), self.range().bytes());
         if self.start + self.len > window.prefix()
             && !span.is_empty()
-            && !window.has_in_middle(&span)
+            && !window.has_in_middle(self.start..self.start + self.len)
         {
             self.buffer.reach(&span, access, Location::caller())?;
         }
@@ -118,8 +118,7 @@ impl<'a, T: Pod> Part<'a, T> {
                 out_of_bounds(index, self.len);
             }
             // A backward scan and a view are usually in the middle, which is still worth no call.
-            let element = Self::new(self.buffer, position, 1);
-            if !window.has_in_middle(&element.range().bytes()) {
+            if !window.has_in_middle(position..position + 1) {
                 Self::reach_slowly(self.buffer, position, 1, access);
             }
         }

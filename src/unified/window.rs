@@ -1,12 +1,14 @@
 //! The bytes that the host may touch without taking a buffer's lock.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::{Offsets, covers};
+use super::Offsets;
 
-/// The middle is kept in units of this many bytes, so that both its ends fit one word.
-const UNIT: u64 = 256;
+/// The middle is kept in units of this many elements, so that both its ends fit one word. Were it kept
+/// in bytes, every loop that indexes would have to count bytes too.
+const UNIT: usize = 64;
 
 /// Two ranges, which change only under the buffer's lock. A shared borrow may see an older value of
 /// either, which is as true: bytes leave a window only under an exclusive borrow.
@@ -24,19 +26,20 @@ impl Window {
     }
 
     #[inline]
-    pub(super) fn has_in_middle(&self, span: &Offsets) -> bool {
+    pub(super) fn has_in_middle(&self, elements: Range<usize>) -> bool {
         let word = self.middle.load(Acquire);
-        covers(&((word >> 32) * UNIT..u64::from(word as u32) * UNIT), span)
+        let (start, end) = ((word >> 32) as usize, word as u32 as usize);
+        start * UNIT <= elements.start && elements.end <= end * UNIT
     }
 
-    /// Adds `span`, of elements of this size, and may forget the middle for it.
+    /// Adds the elements of this size that lie wholly in `span`, and may forget the middle for them.
     pub(super) fn open(&self, span: Offsets, element_size: usize) {
-        let prefix = self.prefix.load(Relaxed);
-        if span.start as usize <= prefix * element_size {
-            let prefix = prefix.max(span.end as usize / element_size);
-            self.prefix.store(prefix, Release);
-        } else if let Ok(end) = u32::try_from(span.end / UNIT)
-            && let Ok(start) = u32::try_from(span.start.div_ceil(UNIT))
+        let start = (span.start as usize).div_ceil(element_size);
+        let (end, prefix) = (span.end as usize / element_size, self.prefix.load(Relaxed));
+        if start <= prefix {
+            self.prefix.store(prefix.max(end), Release);
+        } else if let Ok(end) = u32::try_from(end / UNIT)
+            && let Ok(start) = u32::try_from(start.div_ceil(UNIT))
         {
             (self.middle).store(u64::from(start) << 32 | u64::from(end), Release);
         }
