@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use super::dma;
 use super::plan::require_own;
 use super::queue::Queue;
-use super::shape::{Direction, Run, Shape, Tape};
+use super::shape::{Direction, Run, Seams, Shape, Tape};
 use super::staging::{self, Flow, Sink};
 use crate::counters::TRANSFERS;
 use crate::gpu::{Bound, ByteRange, Call, Ending, Gpu, Stream, Work};
@@ -45,7 +45,8 @@ impl FileCopy<'_> {
                 (Flow::Save(&sink), Activity::Download)
             }
         };
-        let tape = Tape::new(Shape::Runs(runs.into()));
+        let seams = Seams::of(call.stream().gpu(), ranges);
+        let tape = Tape::across(Shape::Runs(runs.into()), seams);
         let mut report = |done: usize| {
             // The callback may make another context current, and the guard undoes that.
             let _bound = Bound::keep_current();

@@ -83,7 +83,8 @@ impl Queue {
             } in groups
             {
                 let ranges = [&sources[..], &destinations].concat();
-                let (ranges, shape) = (Ranges::new(&ranges, sources.len()), Shape::of_runs(runs));
+                let ranges = Ranges::new(&ranges, sources.len());
+                let shape = ranges.seams(call.stream().gpu()).join(runs);
                 // SAFETY: each run lies within a source and a destination, which the caller vouches for.
                 keep(unsafe { self.copy_between(call, ranges, shape, Timing::Queued) }?);
             }

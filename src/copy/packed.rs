@@ -70,7 +70,7 @@ impl Packed {
             block,
             direction,
             across_link: Shape::of_runs(runs),
-            within_gpu: Shape::of_runs(within_gpu),
+            within_gpu: ends.seams(home.gpu()).join(within_gpu),
         }))
     }
 

@@ -6,14 +6,14 @@ use super::dma::{self, Scratch};
 use super::packed::Packed;
 use super::plan::{Leg, Plan, Sides};
 use super::queue::Queue;
-use super::shape::{Direction, Shape, Tape};
+use super::shape::{Direction, Seams, Shape, Tape};
 use super::snapshot::Snapshot;
 use super::staging;
 use super::strategy::{Strategy, Timing, WORTH_PACKING, WORTH_SHARING};
 use crate::base::lock;
 use crate::counters::TRANSFERS;
 use crate::gpu::watcher::{self, Retired};
-use crate::gpu::{ByteRange, Call, Clock, Ending, Epilogue, Fence, Note, Stream, Work};
+use crate::gpu::{ByteRange, Call, Clock, Ending, Epilogue, Fence, Gpu, Note, Stream, Work};
 use crate::profile::Activity;
 use crate::{Error, ErrorKind, Kind, Path, Result, Route, driver};
 
@@ -39,6 +39,15 @@ impl<'a> Ranges<'a> {
 
     pub(super) fn destinations(self) -> &'a [ByteRange<'a>] {
         &self.all[self.sources..]
+    }
+
+    /// Where runs must not be joined. A copy between two ranges has no such place.
+    #[inline]
+    pub(super) fn seams(self, gpu: &'static Gpu) -> Seams {
+        match self.all.len() {
+            2 => Seams::default(),
+            _ => Seams::of(gpu, self.all),
+        }
     }
 
     #[inline]
@@ -209,6 +218,7 @@ struct Copying<'a> {
     queue: &'a Queue,
     sides: Sides,
     timing: Timing,
+    ends: Ranges<'a>,
     /// The host's side of a copy across the link. Only a lone range may be borrowed.
     hosts: &'a [ByteRange<'a>],
     has_lane: bool,
@@ -226,6 +236,7 @@ impl<'a> Copying<'a> {
             queue,
             sides,
             timing,
+            ends,
             hosts: if is_download {
                 ends.destinations()
             } else {
@@ -282,7 +293,8 @@ impl<'a> Copying<'a> {
         direction: Direction,
     ) -> Result<Ending> {
         let (shape, is_blocking) = (&leg.shape, self.timing == Timing::Blocking);
-        let tape = || Tape::new(shape.clone());
+        let ends = self.ends;
+        let tape = || Tape::across(shape.clone(), ends.seams(stream.gpu()));
         // The CPU touches the host end outside the stream's order in these.
         if matches!(leg.strategy, Strategy::Driver | Strategy::Slot) {
             self.hosts.iter().try_for_each(ByteRange::wait)?;

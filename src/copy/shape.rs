@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::gpu::ByteRange;
+use crate::gpu::{ByteRange, Gpu};
 
 /// Contiguous bytes and their two addresses. The copy kernel reads a table of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +106,36 @@ impl Rows {
     }
 }
 
+/// The addresses at which the device buffers of a copy begin, in order.
+///
+/// A pool lays its blocks side by side, and the driver refuses a copy that runs from one into the next.
+/// So no runs are joined at these.
+#[derive(Default)]
+pub(super) struct Seams(Vec<u64>);
+
+impl Seams {
+    /// Those of `ranges`, for a copy on a stream of `gpu`.
+    pub(super) fn of(gpu: &'static Gpu, ranges: &[ByteRange]) -> Self {
+        let on_gpu = ranges.iter().filter(|range| range.gpu(gpu).is_some());
+        let mut starts: Vec<_> = on_gpu.map(|range| range.address).collect();
+        starts.sort_unstable();
+        Self(starts)
+    }
+
+    /// As [`Shape::of_runs`], for runs that may lie in several buffers.
+    pub(super) fn join(&self, mut runs: Vec<Run>) -> Shape {
+        let is_seam = |address| self.0.binary_search(&address).is_ok();
+        runs.retain(|run| run.len > 0);
+        runs.dedup_by(|next, run| {
+            let follows =
+                run.part(run.len, next.len) == *next && !is_seam(next.src) && !is_seam(next.dst);
+            run.len += if follows { next.len } else { 0 };
+            follows
+        });
+        Shape::Runs(runs.into())
+    }
+}
+
 /// The bytes of one copy. No two runs overlap in the destination, and none is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Shape {
@@ -137,14 +167,8 @@ impl Shape {
     }
 
     /// Drops the empty runs, and joins those that follow each other on both sides.
-    pub(crate) fn of_runs(mut runs: Vec<Run>) -> Self {
-        runs.retain(|run| run.len > 0);
-        runs.dedup_by(|next, run| {
-            let follows = run.part(run.len, next.len) == *next;
-            run.len += if follows { next.len } else { 0 };
-            follows
-        });
-        Self::Runs(runs.into())
+    pub(crate) fn of_runs(runs: Vec<Run>) -> Self {
+        Seams::default().join(runs)
     }
 
     pub(crate) fn of_rows(rows: Rows) -> Self {
@@ -188,10 +212,16 @@ pub(super) struct Tape {
     /// For `Shape::Runs`, the offset at which each run ends.
     ends: SmallVec<[usize; 1]>,
     len: usize,
+    seams: Seams,
 }
 
 impl Tape {
+    /// For a shape whose device side, if it has one, lies in one buffer.
     pub(super) fn new(shape: Shape) -> Self {
+        Self::across(shape, Seams::default())
+    }
+
+    pub(super) fn across(shape: Shape, seams: Seams) -> Self {
         let mut ends = SmallVec::new();
         if let Shape::Runs(runs) = &shape {
             ends.extend(runs.iter().scan(0, |end, run| {
@@ -200,7 +230,12 @@ impl Tape {
             }));
         }
         let len = shape.size();
-        Self { shape, ends, len }
+        Self {
+            shape,
+            ends,
+            len,
+            seams,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -269,7 +304,7 @@ impl Tape {
                 runs.push(run.with_host(direction, in_slot(start + offset)));
             });
         }
-        shapes.push(Shape::of_runs(runs));
+        shapes.push(self.seams.join(runs));
         shapes
     }
 }

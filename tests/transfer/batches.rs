@@ -342,3 +342,49 @@ fn a_unified_source_reaches_another_gpu_from_either_side() {
         }
     });
 }
+
+/// The driver refuses a copy that runs from one allocation into the next.
+#[test]
+fn buffers_that_lie_side_by_side_are_not_copied_as_one() {
+    alone(|queue| {
+        for (count, size) in [(3, PAGE), (600, PAGE), (3, 2 * MIB)] {
+            let (bytes, mut parts) = (
+                random::bytes(4, count * size),
+                side_by_side(&queue, count, size),
+            );
+            let (host, mut back) = (Pinned::from(&bytes[..]), Pinned::zeroed(bytes.len()));
+            let mut batch = queue.batch();
+            for (from, to) in host.view(..).into_chunks(size).zip(&mut parts) {
+                batch.copy(from, to);
+            }
+            batch.submit().unwrap();
+            let mut batch = queue.batch();
+            for (from, to) in parts.iter().zip(back.view_mut(..).into_chunks(size)) {
+                batch.copy(from, to);
+            }
+            batch.submit().unwrap();
+            assert_same(&back, &bytes);
+
+            // Pageable memory is staged, which lays the runs side by side once more.
+            let mut staged = vec![0; bytes.len()];
+            let scoped = queue.scope(|scope| {
+                let mut batch = queue.batch();
+                for (from, to) in parts.iter().zip(staged.chunks_mut(size).rev()) {
+                    batch.copy(from, scope.lend_mut(to));
+                }
+                batch.submit().map(drop)
+            });
+            scoped.unwrap();
+            assert!(staged.chunks(size).rev().eq(bytes.chunks(size)));
+        }
+    });
+}
+
+/// Boxes in the order of their addresses, which a pool hands out with no gaps.
+pub fn side_by_side(queue: &Queue, count: usize, size: usize) -> Vec<Device<[u8]>> {
+    let mut parts: Vec<_> = (0..count)
+        .map(|_| Device::<[u8]>::zeroed(queue, size).unwrap())
+        .collect();
+    parts.sort_by_cached_key(|part| part.view(..).fenced_ptr().unwrap());
+    parts
+}

@@ -296,3 +296,24 @@ fn a_save_keeps_the_programs_lock_on_the_file() {
     save.run().unwrap();
     assert_eq!(control(libc::F_OFD_GETLK), libc::F_WRLCK);
 }
+
+#[test]
+fn buffers_that_lie_side_by_side_are_loaded_and_saved() {
+    staged_and_not(|queue, bytes, file| {
+        for size in [4096, 2 * MIB] {
+            let mut parts = crate::batches::side_by_side(&queue, 3, size);
+            let (offsets, saved) = ((0..).step_by(size), file_of(&[]));
+            let mut load = queue.load_file(&file);
+            for (offset, part) in offsets.clone().zip(&mut parts) {
+                load.range(offset, part);
+            }
+            load.run().unwrap();
+            let mut save = queue.save_file(&saved);
+            for (offset, part) in offsets.zip(&parts) {
+                save.range(offset, part);
+            }
+            save.run().unwrap();
+            assert_same(&contents_of(&saved), &bytes[..3 * size]);
+        }
+    });
+}
