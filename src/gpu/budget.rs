@@ -99,7 +99,7 @@ fn ask_pools() -> PoolBytes {
 }
 
 /// Asks the pool once for `size` bytes in the order of `stream`, whose context must be current, if the
-/// limit allows. They count until they are freed as a [`Block`], or are handed over.
+/// limit allows. They count until they are freed as a [`CountedBlock`], or are handed over.
 pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     let (gpu, limit) = (stream.gpu(), limit());
     let account = Account::of(gpu);
@@ -152,14 +152,14 @@ pub(super) fn hand_over(gpu: &'static Gpu, size: usize) {
 }
 
 /// A block from [`allocate`]. Dropping it frees it, so by then no queued work may use it.
-pub(super) struct Block {
+pub(super) struct CountedBlock {
     gpu: &'static Gpu,
     address: u64,
     /// 0 once it is no longer this value's to free.
     size: usize,
 }
 
-impl Block {
+impl CountedBlock {
     pub(super) fn new(gpu: &'static Gpu, address: u64, size: usize) -> Self {
         Self { gpu, address, size }
     }
@@ -194,7 +194,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for CountedBlock {
     fn drop(&mut self) {
         if self.size > 0 {
             let account = Account::of(self.gpu);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaSlice;
 
-use super::budget::{self, Block};
+use super::budget::{self, CountedBlock};
 use super::call::{Call, Ending};
 use super::range::{Access, ByteRange, Tracker};
 use super::slice::{self, Inspector};
@@ -55,7 +55,7 @@ pub(crate) fn new_slice<T>(
     // Until work on it is submitted, the owner is not ordered after the allocation.
     let outlast = |_: &Error| drop(call.stream().synchronize());
     let slice = (slice.inspect_err(outlast))
-        .inspect_err(|_| drop(Block::new(home.gpu(), address, size)))?;
+        .inspect_err(|_| drop(CountedBlock::new(home.gpu(), address, size)))?;
     budget::hand_over(home.gpu(), size);
     let filled = range_of_new(call, &slice, size).and_then(fill);
     filled.inspect_err(outlast).map(|()| slice)
@@ -136,7 +136,10 @@ impl DeviceMemory {
             call.submit(&[old, new], |_| Ok(Ending::Tracked.into()))
         });
         match handed {
-            Ok(_) => budget::hand_over(owner.gpu(), self.unregister().map_or(0, Block::disown)),
+            Ok(_) => budget::hand_over(
+                owner.gpu(),
+                self.unregister().map_or(0, CountedBlock::disown),
+            ),
             Err(error) => return Err(error).inspect_err(|_| _ = slice.leak()),
         }
         Ok(slice)
@@ -151,11 +154,11 @@ impl DeviceMemory {
     }
 
     /// Gives up the block, if there is one.
-    fn unregister(&mut self) -> Option<Block> {
+    fn unregister(&mut self) -> Option<CountedBlock> {
         let (address, size) = (mem::take(&mut self.address), mem::take(&mut self.size));
         (size > 0).then(|| {
             registry::remove_device(address, size);
-            Block::new(self.home.gpu(), address, size)
+            CountedBlock::new(self.home.gpu(), address, size)
         })
     }
 
@@ -169,7 +172,7 @@ impl DeviceMemory {
     }
 
     /// Frees `block` behind `work` by the order of the home stream, if that adds no wait to it.
-    fn free_in_order(&self, block: &mut Block, work: &mut Outstanding) -> Result<bool> {
+    fn free_in_order(&self, block: &mut CountedBlock, work: &mut Outstanding) -> Result<bool> {
         let (home, gpu) = (&self.home, self.home.gpu());
         let _bound = gpu.bind()?;
         work.fence_the_rest()?;

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::result;
 
-use super::budget::{self, Block};
+use super::budget::{self, CountedBlock};
 use super::context::Gpu;
 use super::stream::Stream;
 use super::uses::Outstanding;
@@ -92,7 +92,7 @@ fn take_over(stream: &Stream, request: &Request) -> Result<bool> {
     let Some((fences, memory)) = watcher::take_unfinished(request) else {
         return Ok(false);
     };
-    let block = memory.owner.downcast::<Block>();
+    let block = memory.owner.downcast::<CountedBlock>();
     let block = *block.expect("dropped device memory is a block");
     let unfenced = Vec::new();
     free_behind(stream, Outstanding { fences, unfenced }, block).map(|()| true)
@@ -100,7 +100,11 @@ fn take_over(stream: &Stream, request: &Request) -> Result<bool> {
 
 /// Frees `block` behind `work` in the order of `stream`, which can then have its memory. It is the
 /// stream that waits for that work, as under cudarc; only on a GPU with no pools is it the caller.
-pub(super) fn free_behind(stream: &Stream, mut work: Outstanding, mut block: Block) -> Result<()> {
+pub(super) fn free_behind(
+    stream: &Stream,
+    mut work: Outstanding,
+    mut block: CountedBlock,
+) -> Result<()> {
     let freed = work.fence_the_rest().and_then(|()| {
         if !pool::is_stream_ordered(stream.gpu()) {
             return work.fences.wait();
