@@ -20,7 +20,7 @@ use crate::profile::Cause;
 use crate::{Queue, Result};
 
 /// A blocking upload of up to this size waits for nothing, and needs no stream callback.
-const SMALL_UPLOAD: usize = 64 << 10;
+const SMALL_UPLOAD: usize = 2 << 20;
 /// A larger queued download to pageable memory would be a snapshot, which takes device memory.
 const LARGEST_STAGED: u64 = 64 << 20;
 /// Tracking this many spans of a copy one by one takes about as long as submitting it.
@@ -212,7 +212,7 @@ impl Locked<'_> {
                 Side::Extent(other) => self.extents[other].resident.place(),
                 Side::Host => {
                     self.need_pages_for_link(bytes, reason.cause)?;
-                    if bytes <= SMALL_UPLOAD && !self.pages().range().may_be_in_use() {
+                    if self.suits_blocking(index, bytes, queue, reason.cause)? {
                         timing = Timing::Blocking;
                     }
                     self.pages().place()
@@ -231,6 +231,24 @@ impl Locked<'_> {
         }
         assert!(missing.is_empty(), "every byte is current somewhere");
         Ok(())
+    }
+
+    /// Whether the caller should stage an upload of `bytes` to extent `index` itself. That is up to twice
+    /// as quick as stream callbacks are, and is done only where it waits for no other work.
+    fn suits_blocking(
+        &self,
+        index: usize,
+        bytes: usize,
+        queue: &Queue,
+        cause: Cause,
+    ) -> Result<bool> {
+        let pages = self.pages();
+        if !pages.is_pageable || !is_free(pages.range())? {
+            return Ok(false);
+        }
+        let extent = self.extents[index].resident.place().whole;
+        Ok(bytes <= SMALL_UPLOAD
+            || cause == Cause::Demand && is_free(extent.with(Access::Write))? && queue.is_idle()?)
     }
 }
 
