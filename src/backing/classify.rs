@@ -179,10 +179,17 @@ pub(crate) fn is_ours(address: usize) -> bool {
 /// let on_the_stack = 7;
 /// assert_eq!(cuheap::kind_of(&on_the_stack), cuheap::Kind::Plain);
 /// ```
+#[inline]
 pub fn kind_of<T: ?Sized>(pointer: *const T) -> Kind {
-    // Not through `classify`, where the two results would meet in memory and slow the usual one.
-    let memory = in_segment(pointer.addr()).map(|stretch| stretch.memory);
-    match memory.unwrap_or_else(|| outside_segments(pointer.addr(), 1, Ask::Driver).memory) {
+    // A segment that kernels reach needs neither a lease nor a registration to tell its kind.
+    match Segment::in_either_view(pointer.addr()).map(|(segment, _)| segment.entry.addressing()) {
+        Some(addressing) if addressing.ordinal().is_some() => addressing.kind(),
+        _ => kind_by_asking(pointer.addr()),
+    }
+}
+
+fn kind_by_asking(addr: usize) -> Kind {
+    match classify(addr as u64, 1, Ask::Driver).memory {
         Memory::Pageable => Kind::Plain,
         Memory::Pinned | Memory::TwinHeap | Memory::PinnedElsewhere => Kind::Pinned,
         Memory::Managed => Kind::Managed,

@@ -4,17 +4,30 @@
 //! and [`in_parent`] or [`in_child`]; and [`allow_copies`] last.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::os::{self, OsMapping};
 use super::segment::{LEASES, SEGMENTS, Segment, for_each_segment};
-use super::{janitor, registration, release};
+use super::{children, huge, janitor, registration, release};
 use crate::base::{Bytes, Kind, say};
 use crate::config::{Policy, settings};
 use crate::driver;
 use crate::registry::{self, PAGE};
 
-/// In place of a copy's address: there was no room for one.
-const NO_ROOM: usize = 1;
+/// What a child gets in place of a segment.
+#[derive(Clone, Copy, Default)]
+#[repr(u8)]
+pub(super) enum ForChild {
+    /// The kernel's copy-on-write pages.
+    #[default]
+    Same = 0,
+    /// Only the addresses, since it holds no block.
+    Nothing,
+    /// The mapping at this address.
+    Copy(usize),
+    /// There was no room for a copy.
+    NoRoom,
+}
 
 /// Waits for the copies that rely on pages which the fork will change, and turns new ones away.
 pub(crate) fn stop_copies() {
@@ -44,12 +57,18 @@ pub(crate) fn allow_copies() {
 pub(crate) fn prepare() {
     let segments = SEGMENTS.lock();
     for segment in segments.in_use.iter() {
-        segment.make_private();
+        let is_vacant = segment.used.load(Relaxed) == 0;
+        if !is_vacant {
+            segment.make_private();
+        }
         // The kernel would share these pages with the child, or leave them out of it.
         if segment.has_private_view() || segment.entry.kind() != Kind::Plain {
-            segment
-                .copy
-                .set(copy_live_spans(segment.entry.range()).unwrap_or(NO_ROOM));
+            segment.for_child.set(match is_vacant {
+                true => ForChild::Nothing,
+                false => {
+                    copy_live_spans(segment.entry.range()).map_or(ForChild::NoRoom, ForChild::Copy)
+                }
+            });
         }
     }
     std::mem::forget(segments);
@@ -58,12 +77,13 @@ pub(crate) fn prepare() {
 /// Gives the address of a new mapping that is as long as `segment`, and is untouched where that has
 /// no block.
 fn copy_live_spans(segment: Range<usize>) -> Option<usize> {
-    let copy = OsMapping::anonymous(segment.len()).ok()?.keep();
+    let copy = OsMapping::sparse(segment.len()).ok()?.keep();
     let mut from = segment.start;
     while from < segment.end {
         let live = registry::span_at(from).map_or(0, |span| span.covered_from(from));
         let len = live.min(segment.end - from);
         let to = copy + (from - segment.start);
+        huge::ask_outside_segments(to..to + len);
         // SAFETY: both ranges lie in mappings of the segment's length. libc's copy, since other
         // threads may be writing; the child is promised nothing of what they write.
         unsafe { libc::memcpy(to as *mut _, from as *const _, len) };
@@ -72,26 +92,29 @@ fn copy_live_spans(segment: Range<usize>) -> Option<usize> {
     Some(copy)
 }
 
-/// Calls `settle` for each segment. If it needed a copy for the child, that or its lack is given too.
+/// Calls `settle` for each segment, with what the child gets.
 ///
 /// # Safety
 /// This thread, or the one that it was forked from, called [`prepare`].
-unsafe fn finish(settle: impl Fn(&Segment, Option<Option<OsMapping>>)) {
+unsafe fn finish(settle: impl Fn(&Segment, ForChild)) {
     // SAFETY: `prepare` locked the list and forgot the guard.
     let segments = unsafe { SEGMENTS.resume() };
     for segment in segments.in_use.iter() {
-        let copy = segment.copy.take();
-        // SAFETY: `copy_live_spans` kept this mapping, and `take` gives it out once.
-        let adopt = || unsafe { OsMapping::adopt(copy, segment.len()) };
-        settle(segment, (copy != 0).then(|| (copy != NO_ROOM).then(adopt)));
+        settle(segment, segment.for_child.take());
     }
 }
 
 /// # Safety
 /// This thread called [`prepare`].
 pub(crate) unsafe fn in_parent() {
+    let settle = |segment: &Segment, for_child| {
+        if let ForChild::Copy(copy) = for_child {
+            // SAFETY: `copy_live_spans` kept this mapping, and `finish` gives it out once.
+            drop(unsafe { OsMapping::adopt(copy, segment.len()) });
+        }
+    };
     // SAFETY: this is the thread that called `prepare`.
-    unsafe { finish(|_, copy| drop(copy)) };
+    unsafe { finish(settle) };
 }
 
 /// # Safety
@@ -100,23 +123,39 @@ pub(crate) unsafe fn in_child() {
     driver::close_if_inherited();
     janitor::forget();
     release::forget_others();
-    let settle = |segment: &Segment, copy: Option<Option<OsMapping>>| {
+    children::forget();
+    let settle = |segment: &Segment, for_child| {
         let range = segment.entry.range();
-        // SAFETY: the copy holds the bytes of all the segment's blocks.
-        let put_in_place = |copy: OsMapping| unsafe { copy.move_to(range.start) }.is_ok();
-        if copy.is_some_and(|copy| !copy.is_some_and(put_in_place)) {
-            let size = Bytes(range.len());
-            say(format_args!(
-                "there was no room to copy {size} for a forked child, which crashes if it touches \
-                 them; check `ulimit -v`"
-            ));
-            // SAFETY: the segment is ours, and the pages that may be there are the parent's.
-            unsafe { os::wall_off(range) };
+        // SAFETY: a copy is given out once, and holds the bytes of all the segment's blocks. What it
+        // or the wall replaces is the parent's.
+        let is_own = unsafe {
+            match for_child {
+                ForChild::Same => true,
+                ForChild::Nothing => os::wall_off(range),
+                ForChild::Copy(at) => OsMapping::adopt(at, range.len())
+                    .move_to(range.start)
+                    .is_ok(),
+                ForChild::NoRoom => false,
+            }
+        };
+        if !is_own {
+            stop_child(segment);
         }
-        segment.forget_drivers_view();
-        drop(segment.take_private_view());
+        segment.forget_file();
         segment.demote();
     };
     // SAFETY: this thread is the child's copy of the one that called `prepare`.
     unsafe { finish(settle) };
+}
+
+/// Without its copy the child would write the parent's memory, or crash.
+fn stop_child(segment: &Segment) -> ! {
+    say(format_args!(
+        "a forked child stops, because there is no room to copy {} of {} memory for it; check \
+         `ulimit -v`",
+        Bytes(segment.len()),
+        segment.backing().kind()
+    ));
+    // SAFETY: it runs no handler, so nothing touches the heap.
+    unsafe { libc::_exit(libc::EXIT_FAILURE) }
 }

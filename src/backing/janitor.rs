@@ -3,26 +3,32 @@
 //! Unpinning waits for running kernels, and holds up every other thread's launches meanwhile. So
 //! the janitor's rounds never call the driver. What needs it waits for `trim()`, a limit, or a
 //! machine that is short of memory.
+//!
+//! A second thread breaks some programs that have only one, such as those that call `unshare`. Unless
+//! they use a GPU they get no janitor, and their own calls make the rounds.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use super::release::{self, DROPPED_BYTES};
 use super::{for_each_segment, limit, registration, segment};
+use crate::base::process::program_threads;
 use crate::base::thread::{Task, spawn_static};
-use crate::base::{Kind, lock};
+use crate::base::{Kind, coarse_time, lock};
 use crate::config::machine;
 use crate::driver;
 
 const ROUND: Duration = Duration::from_secs(1);
+/// How long a count of the program's threads, or a failure to start one, is taken to hold.
+const RECOUNT: Duration = Duration::from_millis(10);
 /// A machine that is short of memory gains too little from less than this to be worth a stall.
 const WORTH_A_STALL: usize = 16 << 20;
 
 /// The heap's share of the work.
 pub(crate) struct HeapDuties {
-    /// Gives back what has lain idle and needs no driver call. It takes the number of the round.
-    pub tidy: fn(usize),
+    /// Gives back what has lain idle and needs no driver call.
+    pub tidy: fn(),
     /// Releases the empty segments of a kind.
     pub release_empty: fn(Kind),
 }
@@ -31,11 +37,43 @@ pub(crate) static HEAP: OnceLock<HeapDuties> = OnceLock::new();
 static STARTED: AtomicBool = AtomicBool::new(false);
 static DEFERRED: Mutex<Vec<(Box<dyn Send>, usize)>> = Mutex::new(Vec::new());
 
+/// Lets something happen once in a period.
+struct Timer(AtomicU64);
+
+impl Timer {
+    #[inline]
+    fn is_due(&self, period: Duration) -> bool {
+        let (now, due) = (coarse_time().as_millis() as u64, self.0.load(Relaxed));
+        let next = now + period.as_millis() as u64;
+        now >= due && (self.0.compare_exchange(due, next, Relaxed, Relaxed)).is_ok()
+    }
+}
+
+/// Starts the janitor, and says whether it runs.
 #[inline]
-pub(crate) fn start() {
+pub(crate) fn start() -> bool {
     static JANITOR: Task = Task(c"cuheap-janitor", make_rounds);
-    if !STARTED.load(Relaxed) && !STARTED.swap(true, Relaxed) {
-        spawn_static(&JANITOR);
+    if STARTED.load(Relaxed) || STARTED.swap(true, Relaxed) || spawn_static(&JANITOR) {
+        return true;
+    }
+    STARTED.store(false, Relaxed);
+    false
+}
+
+/// As [`start`], if the program would not notice another thread.
+#[inline]
+pub(crate) fn summon() -> bool {
+    static COUNTING: Timer = Timer(AtomicU64::new(0));
+    let is_welcome = || driver::is_started() || program_threads() > Some(1);
+    STARTED.load(Relaxed) || COUNTING.is_due(RECOUNT) && is_welcome() && start()
+}
+
+/// Makes a round if one is due and there is no janitor. The caller holds none of the heap's locks.
+#[inline]
+pub(crate) fn stand_in() {
+    static ROUNDS: Timer = Timer(AtomicU64::new(0));
+    if !STARTED.load(Relaxed) && ROUNDS.is_due(ROUND) {
+        tidy();
     }
 }
 
@@ -44,11 +82,21 @@ pub(super) fn forget() {
     STARTED.store(false, Relaxed);
 }
 
+fn tidy() {
+    HEAP.get().inspect(|heap| (heap.tidy)());
+    segment::empty_forked_files();
+}
+
 fn make_rounds() {
     let _no_driver = driver::forbid_on_this_thread();
-    for round in 0.. {
+    loop {
         std::thread::sleep(ROUND);
-        HEAP.get().inspect(|heap| (heap.tidy)(round));
+        tidy();
+        if program_threads().is_some_and(|count| count <= usize::from(!driver::is_started())) {
+            // The second of two rounds gives back all that is idle.
+            STARTED.store(false, Relaxed);
+            return tidy();
+        }
         for kind in [Kind::Pinned, Kind::Managed] {
             let may_help = idle_bytes(kind) >= WORTH_A_STALL && !release::is_under_way();
             if may_help

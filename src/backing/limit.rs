@@ -16,13 +16,15 @@ pub(super) fn within<T>(
     obtain: impl FnOnce() -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
     let charged = kind.counters().reserved.add_within(wanted, limit);
-    charged.map_err(|held| Refusal::Limit {
+    let sum = charged.map_err(|held| Refusal::Limit {
         kind,
         wanted,
         held,
         limit,
     })?;
-    obtain().inspect_err(|_| refund(kind, wanted))
+    let made = obtain().inspect_err(|_| refund(kind, wanted))?;
+    kind.counters().reserved.reached(sum);
+    Ok(made)
 }
 
 pub(super) fn refund(kind: Kind, len: usize) {

@@ -1,13 +1,16 @@
 //! Gets and returns big segments of memory, says what an address is, and owns the limits.
 
+mod children;
 mod classify;
 pub(crate) mod fork;
+pub(crate) mod huge;
 mod in_place;
 pub(crate) mod janitor;
 mod limit;
 mod managed;
 pub(crate) mod os;
 mod pinned;
+mod plain;
 mod registration;
 pub(crate) mod release;
 mod segment;
@@ -16,6 +19,7 @@ mod twin;
 
 pub use classify::kind_of;
 pub(crate) use classify::{Ask, Lease, Memory, Stretch, classify, is_ours};
+pub(crate) use huge::expect_dense;
 pub(crate) use in_place::InPlace;
 pub(crate) use janitor::defer_unpin;
 pub(crate) use managed::limit as managed_limit;

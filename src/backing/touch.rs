@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::os;
 use crate::base::thread::{SEVERAL_MAX, Task, run_on_several};
 use crate::config::machine;
 use crate::registry::CHUNK;
@@ -15,7 +16,10 @@ const BYTES_PER_THREAD: usize = 4 * CHUNK;
 pub(super) fn in_parallel(range: Range<usize>, fault_in: impl Fn(Range<usize>) + Sync) {
     let threads = (range.len() / BYTES_PER_THREAD).clamp(1, machine::cpus().min(SEVERAL_MAX));
     // Each call that collapses pages interrupts every CPU, so the parts are few.
-    let step = range.len().div_ceil(2 * threads).next_multiple_of(CHUNK);
+    let step = range
+        .len()
+        .div_ceil(2 * threads)
+        .next_multiple_of(os::alignment_for(range.len()));
     let next = AtomicUsize::new(range.start);
     let work = || {
         while let start = next.fetch_add(step, Relaxed)

@@ -3,19 +3,13 @@
 //! cudarc's safe copies return early for memory that the driver knows as pinned. So the program
 //! gets one view, the driver registers the other, and other libraries still see pageable memory.
 
-use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use super::os::{self, OsMapping};
+use super::os::{self, MADV_COLLAPSE, MADV_POPULATE_WRITE, OsMapping};
 use super::touch;
+use crate::config::machine::{huge_page_size, page_size};
 use crate::driver::Refusal;
-use crate::registry::CHUNK;
-
-/// In Linux from 6.1; an older kernel refuses it, and the segment stays on small pages.
-const MADV_COLLAPSE: c_int = 25;
-/// In Linux from 5.14; on an older kernel the first use of each page maps it.
-const MADV_POPULATE_WRITE: c_int = 23;
 
 pub(super) struct Twin {
     pub programs: OsMapping,
@@ -47,19 +41,26 @@ pub(crate) fn file(len: usize) -> Result<OwnedFd, Refusal> {
 }
 
 impl Twin {
-    /// A twin that a fork can make copy-on-write, for the global heap.
+    /// A twin that a fork can make copy-on-write, for the global heap. It has no pages yet.
     pub fn with_private_view(len: usize) -> Result<Self, Refusal> {
         let file = file(len)?;
         // Were it writable, `mlockall` would give it pages of its own, with the bytes of that moment.
         let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
         let private = OsMapping::new(len, libc::PROT_NONE, flags, file.as_raw_fd())?;
-        Self::new(len, Some(file), Some(private))
+        private.advise(libc::MADV_DONTDUMP);
+        // Then no later advice splits it, and `mremap` can move it again.
+        private.advise(libc::MADV_NOHUGEPAGE);
+        let twin = Self::new(len, Some(file), Some(private))?;
+        twin.programs.advise(libc::MADV_NOHUGEPAGE);
+        Ok(twin)
     }
 
     /// A twin that keeps its pages through a fork. It can do without a file.
     pub fn lasting(len: usize) -> Result<Self, Refusal> {
         let twin = Self::new(len, file(len).ok(), None)?;
         twin.programs.advise(libc::MADV_DONTFORK);
+        // SAFETY: the twin owns the view.
+        unsafe { populate(twin.drivers.range()) };
         Ok(twin)
     }
 
@@ -70,24 +71,11 @@ impl Twin {
             Some(file) => (view(0, file.as_raw_fd())?, view(0, file.as_raw_fd())?),
             None => {
                 let first = view(libc::MAP_ANONYMOUS, -1)?;
-                (first.duplicate()?, first)
+                (OsMapping::duplicate(first.range())?, first)
             }
         };
         drivers.advise(libc::MADV_DONTFORK);
-        let (base, second) = (programs.range().start, drivers.range().start);
-        // The pages are made once. The driver would map them into its view on one thread, so a view
-        // that is about to be registered is mapped here, on several.
-        let registers_at_once = private.is_none();
-        touch::in_parallel(programs.range(), |part| {
-            let (same, len) = ((second + (part.start - base)) as *mut c_void, part.len());
-            // SAFETY: both views are fresh, and mapping pages changes no byte.
-            unsafe {
-                make_huge(part);
-                if registers_at_once {
-                    libc::madvise(same, len, MADV_POPULATE_WRITE);
-                }
-            }
-        });
+        drivers.advise(libc::MADV_DONTDUMP);
         Ok(Self {
             programs,
             drivers,
@@ -96,18 +84,43 @@ impl Twin {
     }
 }
 
-/// Shared memory gets huge pages only by being collapsed, and only where it has a page already.
+/// Puts a shared view back in place of the private one that a fork gave the program. Gives a new,
+/// untouched private view.
 ///
 /// # Safety
-/// The range is mapped, zeroed and not in use.
-unsafe fn make_huge(range: Range<usize>) {
-    // SAFETY: zeros are written over zeros that nobody uses, and collapsing changes no byte.
+/// The ranges are those views of one twin, and no byte of the program's is needed.
+pub(super) unsafe fn share_again(
+    programs: Range<usize>,
+    drivers: Range<usize>,
+) -> Option<OsMapping> {
+    let shared = OsMapping::duplicate(drivers).ok()?;
+    shared.advise(libc::MADV_DOFORK);
+    shared.advise(libc::MADV_DODUMP);
+    // SAFETY: the caller gives up the bytes in the program's view, which stays mapped throughout.
     unsafe {
-        for chunk in range.clone().step_by(CHUNK) {
-            (chunk as *mut u8).write_volatile(0);
-        }
-        if libc::madvise(range.start as *mut c_void, range.len(), MADV_COLLAPSE) != 0 {
-            touch::every_page(range);
-        }
+        let mut private = OsMapping::duplicate_private(programs.clone()).ok()?;
+        (private.close_up() && shared.move_to(programs.start).is_ok()).then_some(private)
     }
+}
+
+/// Gives a shared view all its pages, huge where they can be, and changes no byte. The other view
+/// then costs one fault for each.
+///
+/// # Safety
+/// The view stays mapped and readable meanwhile.
+pub(super) unsafe fn populate(view: Range<usize>) {
+    touch::in_parallel(view, |part| {
+        let fault_in = |step| {
+            for addr in part.clone().step_by(step) {
+                // SAFETY: the byte is mapped. libc reads it, since another thread may be writing it.
+                std::hint::black_box(unsafe { os::is_zero(addr..addr + 1) });
+            }
+        };
+        // Shared memory gets huge pages only by being collapsed, and only where it has a page already.
+        fault_in(huge_page_size());
+        let is_huge = os::hint(part.clone(), MADV_COLLAPSE) && part.len() % huge_page_size() == 0;
+        if !is_huge && !os::hint(part.clone(), MADV_POPULATE_WRITE) {
+            fault_in(page_size());
+        }
+    });
 }

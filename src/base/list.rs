@@ -70,6 +70,10 @@ impl<T: ListItem> List<T> {
         std::iter::successors(self.first, |item| item.links().next.get())
     }
 
+    pub fn iter_from_back(&self) -> impl Iterator<Item = &'static T> + use<T> {
+        std::iter::successors(self.last, |item| item.links().previous.get())
+    }
+
     #[inline]
     fn link(&mut self, previous: Option<&'static T>, item: &'static T, next: Option<&'static T>) {
         self.join(previous, Some(item));

@@ -1,7 +1,9 @@
-//! What every layer uses: kinds of memory, locks, lists, text, threads and the reclaimer.
+//! What every layer uses: kinds of memory, locks, lists, text, files, threads and the reclaimer.
 
+pub(crate) mod file;
 mod kind;
 pub(crate) mod list;
+pub(crate) mod process;
 mod range_set;
 pub(crate) mod reclaim;
 pub(crate) mod sync;
@@ -10,5 +12,5 @@ pub(crate) mod thread;
 
 pub use kind::{Fallback, Kind, Route};
 pub(crate) use range_set::RangeSet;
-pub(crate) use sync::{lock, wait_until};
+pub(crate) use sync::{coarse_time, lock, wait_until};
 pub(crate) use text::{Bytes, say};

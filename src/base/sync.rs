@@ -27,6 +27,15 @@ pub(crate) fn wait_until(patience: Option<Duration>, mut done: impl FnMut() -> b
     true
 }
 
+/// The time since the machine started, to some milliseconds. It costs a few nanoseconds.
+#[inline]
+pub(crate) fn coarse_time() -> Duration {
+    let mut now = libc::timespec::default();
+    // SAFETY: `now` is valid for writing.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    Duration::from_secs(now.tv_sec as u64) + Duration::from_nanos(now.tv_nsec as u64)
+}
+
 /// An atomic `usize`: `std`'s, or loom's.
 pub(crate) trait Word {
     fn get(&self, order: Ordering) -> usize;

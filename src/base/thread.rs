@@ -1,12 +1,16 @@
 //! Starts cuheap's own threads.
 //!
-//! They block every signal, so that a program's handlers run on its own threads. They come straight
-//! from libc, because `std`'s threads allocate, and the allocator starts some.
+//! They block every signal, so that a program's handlers run on its own threads, and may use
+//! all the process's CPUs, whichever thread starts them. They come straight from libc, because
+//! `std`'s threads allocate, and the allocator starts some.
 
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, null_mut};
+use std::time::Duration;
+
+use super::process::{self, Affinity, PerProcess};
 
 /// What a thread is called, and what it runs.
 pub(crate) struct Task<F = fn()>(pub &'static CStr, pub F);
@@ -31,17 +35,42 @@ unsafe fn start(main: Main, argument: *const c_void) -> Option<libc::pthread_t> 
 fn run(Task(name, body): Task<impl FnOnce()>) -> *mut c_void {
     // SAFETY: the name is a C string, of which the kernel keeps 15 bytes.
     unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
+    Affinity::of_process().inspect(Affinity::apply_to_this_thread);
     // The panic hook has reported a panic by now, and unwinding into libc would abort.
-    let _ = catch_unwind(AssertUnwindSafe(body));
+    process::as_our_thread(|| drop(catch_unwind(AssertUnwindSafe(body))));
     null_mut()
 }
 
-/// Runs `body` on a thread that nobody joins. If none can start, it drops `body` and gives false.
+/// A process ends with its last thread, and ours must not put that off. So one of them looks out for
+/// the end of the program's last, and then does what libc would have done.
+fn end_with_the_program() {
+    static STARTED: PerProcess = PerProcess::new();
+    static LOOKOUT: Task = Task(c"cuheap-exit", || {
+        while process::program_threads() != Some(0) {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        let mut none = MaybeUninit::uninit();
+        // SAFETY: the set is written before it is read, and no thread of the program's is left to
+        // exit at the same time. A signal that found no thread to take it is delivered first.
+        unsafe {
+            libc::sigemptyset(none.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_SETMASK, none.as_ptr(), null_mut());
+            libc::exit(0);
+        }
+    });
+    if STARTED.change(|_| 1) == 0 && !spawn_static(&LOOKOUT) {
+        STARTED.change(|_| 0);
+    }
+}
+
+/// Runs `body` on a thread that nobody joins, and that does not keep the process alive. If none can
+/// start, it drops `body` and gives false.
 pub(crate) fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> bool {
     extern "C" fn main<F: FnOnce()>(task: *mut c_void) -> *mut c_void {
         // SAFETY: `spawn` gave this box up to the thread.
         run(*unsafe { Box::from_raw(task.cast::<Task<F>>()) })
     }
+    end_with_the_program();
     let task = Box::into_raw(Box::new(Task(name, body)));
     // SAFETY: the box goes to the thread if one starts, and is taken back only if none does.
     unsafe {
@@ -54,7 +83,7 @@ pub(crate) fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) 
     }
 }
 
-/// As [`spawn`], without allocating.
+/// As [`spawn`], without allocating. The task must end by itself once the program's threads have.
 pub(crate) fn spawn_static(task: &'static Task) -> bool {
     extern "C" fn main(task: *mut c_void) -> *mut c_void {
         // SAFETY: `spawn_static` passes a `&'static Task`.
@@ -100,5 +129,19 @@ mod tests {
             .unwrap()));
         let status = receive.recv().unwrap();
         assert!(status.contains("Name:\tcuheap-probe") && status.contains("SigBlk:\tffff"));
+    }
+
+    #[test]
+    fn a_thread_may_use_more_cpus_than_the_one_that_starts_it() {
+        let cpus = || std::thread::available_parallelism().unwrap();
+        let (all, (send, receive)) = (cpus(), std::sync::mpsc::channel());
+        // SAFETY: an all-zero set is valid, and the call is given its size.
+        unsafe {
+            let mut one = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut one);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&one), &one), 0);
+        }
+        super::spawn(c"cuheap-probe", move || send.send(cpus()).unwrap());
+        assert_eq!(receive.recv(), Ok(all));
     }
 }

@@ -8,6 +8,8 @@ use super::{Key, Origin, Settings, Stored};
 use crate::base::say;
 
 const PREFIX: &[u8] = b"CUHEAP_";
+/// What a file's setting means when it is merely switched on.
+const USUAL_FILE: &CStr = c"cuheap-%p.json";
 
 unsafe extern "C" {
     static environ: *const *const c_char;
@@ -61,10 +63,9 @@ pub(super) fn read_into(settings: &Settings) {
 }
 
 fn value_of(key: Key, name: &str, text: &[u8]) -> Option<usize> {
-    if key.format() == Format::File
-        && str::from_utf8(text).ok().and_then(format::switch) == Some(false)
-    {
-        return None;
+    let switch = str::from_utf8(text).ok().and_then(format::switch);
+    if let (Format::File, Some(on)) = (key.format(), switch) {
+        return on.then_some(USUAL_FILE.as_ptr() as usize);
     }
     key.format().parse(text).or_else(|| {
         // Whoever set this limit wanted one, so a slip must not lift it.

@@ -104,7 +104,7 @@ pub(super) fn keep_path(path: &OsStr) -> usize {
 }
 
 pub(super) fn path_at(address: usize) -> &'static Path {
-    // SAFETY: a setting of this format only ever holds a result of `keep_path` other than 0.
+    // SAFETY: a setting of this format only ever holds the address of a C string that lives for good.
     let text = unsafe { CStr::from_ptr(address as *const _) };
     Path::new(OsStr::from_bytes(text.to_bytes()))
 }

@@ -1,10 +1,11 @@
 //! The memory and CPUs that this process may use. `std`'s ways of asking allocate.
 
 use std::ffi::CStr;
-use std::fs::File;
-use std::io::{Cursor, Read, Write};
-use std::os::fd::FromRawFd;
+use std::io::{Cursor, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::base::file::find_line;
+use crate::base::process::Affinity;
 
 /// Where one version of cgroups keeps its figures on memory.
 struct MemoryFiles {
@@ -43,14 +44,15 @@ pub(crate) fn memory() -> usize {
 
 /// Whether less than a sixteenth of [`memory`] is left, in the machine or in the cgroup.
 pub(crate) fn is_short_of_memory() -> bool {
-    let available = read(c"/proc/meminfo", |text| {
+    let available = find_line(c"/proc/meminfo", |text| {
         field(text, "MemAvailable:")?.checked_mul(1024)
     });
     let left = |files: &MemoryFiles| {
         tightest(files.controller, |group| {
-            let cache = |text: &str| files.cache.iter().map(|name| field(text, name)).sum();
+            let cached = |name: &&str| group.read("memory.stat", |line| field(line, name));
             let (limit, usage) = (group.number(files.limit)?, group.number(files.usage)?);
-            Some(limit.saturating_sub(usage.saturating_sub(group.read("memory.stat", cache)?)))
+            let cache = files.cache.iter().map(cached).sum::<Option<usize>>()?;
+            Some(limit.saturating_sub(usage.saturating_sub(cache)))
         })
     };
     (MEMORY_FILES.iter().map(left).chain(available)).any(|left| left < memory() / 16)
@@ -58,7 +60,7 @@ pub(crate) fn is_short_of_memory() -> bool {
 
 /// The major and minor version of Linux, or zeros.
 pub(crate) fn kernel() -> (usize, usize) {
-    let version = read(c"/proc/sys/kernel/osrelease", |text| {
+    let version = find_line(c"/proc/sys/kernel/osrelease", |text| {
         let mut numbers = text.split(|letter: char| !letter.is_ascii_digit());
         Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
     });
@@ -69,12 +71,7 @@ pub(crate) fn kernel() -> (usize, usize) {
 pub(crate) fn cpus() -> usize {
     static KNOWN: AtomicUsize = AtomicUsize::new(0);
     remembered(&KNOWN, || {
-        // SAFETY: an all-zero set is valid, and the call is given its size.
-        let allowed = unsafe {
-            let mut set = std::mem::zeroed();
-            libc::sched_getaffinity(libc::getpid(), size_of::<libc::cpu_set_t>(), &mut set);
-            libc::CPU_COUNT(&set) as usize
-        };
+        let allowed = Affinity::of_process().map_or(1, |set| set.count());
         let unified = tightest("", |group| {
             group.read("cpu.max", |text| {
                 let (quota, period) = text.split_once(' ')?;
@@ -90,8 +87,22 @@ pub(crate) fn cpus() -> usize {
 
 /// The size of the kernel's pages.
 pub(crate) fn page_size() -> usize {
+    static KNOWN: AtomicUsize = AtomicUsize::new(0);
     // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    remembered(&KNOWN, || unsafe {
+        libc::sysconf(libc::_SC_PAGESIZE) as usize
+    })
+}
+
+/// The size of a transparent huge page: 2 MiB with pages of 4 KiB, and 512 MiB with those of 64 KiB.
+pub(crate) fn huge_page_size() -> usize {
+    static KNOWN: AtomicUsize = AtomicUsize::new(0);
+    remembered(&KNOWN, || {
+        let path = c"/sys/kernel/mm/transparent_hugepage/hpage_pmd_size";
+        let told = find_line(path, |line| line.parse::<usize>().ok());
+        // It is what one page of 8-byte entries maps.
+        (told.filter(|size| size.is_power_of_two())).unwrap_or(page_size() / 8 * page_size())
+    })
 }
 
 /// Racing callers each work the value out, so that none waits inside the allocator.
@@ -109,11 +120,11 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
-    fn read(&self, file: &str, parse: impl FnOnce(&str) -> Option<usize>) -> Option<usize> {
-        let (Self { controller, folder }, mut path) = (self, [0; 512]);
+    fn read(&self, file: &str, parse: impl Fn(&str) -> Option<usize>) -> Option<usize> {
+        let (Self { controller, folder }, mut path) = (self, [0; libc::PATH_MAX as usize]);
         let mut cursor = Cursor::new(&mut path[..]);
         write!(cursor, "/sys/fs/cgroup/{controller}{folder}/{file}").ok()?;
-        read(CStr::from_bytes_until_nul(&path).ok()?, parse)
+        find_line(CStr::from_bytes_until_nul(&path).ok()?, parse)
     }
 
     fn number(&self, file: &str) -> Option<usize> {
@@ -123,11 +134,9 @@ impl Group<'_> {
 
 /// The least that `measure` finds in this process's cgroup and its ancestors.
 fn tightest(controller: &str, measure: impl Fn(Group) -> Option<usize>) -> usize {
-    let least = read(c"/proc/self/cgroup", |text| {
-        let own = text.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            (controllers.split(',').any(|name| name == controller)).then_some(path)
-        });
+    let least = find_line(c"/proc/self/cgroup", |line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let own = (controllers.split(',').any(|name| name == controller)).then_some(path);
         let folders = std::iter::successors(own, |folder| Some(folder.rsplit_once('/')?.0));
         folders
             .filter_map(|folder| measure(Group { controller, folder }))
@@ -136,23 +145,10 @@ fn tightest(controller: &str, measure: impl Fn(Group) -> Option<usize>) -> usize
     least.unwrap_or(usize::MAX)
 }
 
-/// The number on the line of `text` that starts with the word `name`.
-fn field(text: &str, name: &str) -> Option<usize> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_ascii_whitespace();
-        (words.next()? == name).then(|| words.next()?.parse().ok())?
-    })
-}
-
-fn read<T>(path: &CStr, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
-    // SAFETY: `path` is a C string, and a descriptor that was just opened has no other owner.
-    let mut file = unsafe {
-        let descriptor = libc::open(path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC);
-        (descriptor >= 0).then(|| File::from_raw_fd(descriptor))?
-    };
-    let mut buffer = [0; 4096];
-    let len = file.read(&mut buffer).ok()?;
-    parse(str::from_utf8(&buffer[..len]).ok()?.trim())
+/// The number that follows, if `line` starts with the word `name`.
+fn field(line: &str, name: &str) -> Option<usize> {
+    let mut words = line.split_ascii_whitespace();
+    (words.next()? == name).then(|| words.next()?.parse().ok())?
 }
 
 #[cfg(test)]
@@ -162,7 +158,8 @@ mod tests {
     #[test]
     fn a_field_is_found_by_its_whole_name() {
         let text = "inactive_file 7\nactive_file 9\nMemAvailable:   12 kB";
-        let found = ["active_file", "MemAvailable:", "file"].map(|name| field(text, name));
+        let found = ["active_file", "MemAvailable:", "file"]
+            .map(|name| text.lines().find_map(|line| field(line, name)));
         assert_eq!(found, [Some(9), Some(12), None]);
     }
 }

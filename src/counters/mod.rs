@@ -39,11 +39,11 @@ impl Gauge {
         self.reached(self.now.fetch_add(bytes, Relaxed) + bytes);
     }
 
-    /// Adds unless that would pass `limit`; the error is the present value.
-    pub fn add_within(&self, bytes: usize, limit: usize) -> Result<(), usize> {
+    /// Adds unless that would pass `limit`, and gives the sum; the error is the present value. The
+    /// attempt that the bytes are for may yet fail, so the peak waits for [`reached`](Self::reached).
+    pub fn add_within(&self, bytes: usize, limit: usize) -> Result<usize, usize> {
         let grow = |now: usize| now.checked_add(bytes).filter(|&sum| sum <= limit);
-        self.reached(self.now.fetch_update(Relaxed, Relaxed, grow)? + bytes);
-        Ok(())
+        Ok(self.now.fetch_update(Relaxed, Relaxed, grow)? + bytes)
     }
 
     pub fn sub(&self, bytes: usize) {
@@ -58,7 +58,7 @@ impl Gauge {
         self.peak.load(Relaxed)
     }
 
-    fn reached(&self, value: usize) {
+    pub fn reached(&self, value: usize) {
         if value > self.peak() {
             self.peak.fetch_max(value, Relaxed);
         }

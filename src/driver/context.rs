@@ -3,15 +3,20 @@
 use std::ffi::{c_int, c_uint};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
+use super::backoff::Backoff;
 use super::lifetime::{Forbidden, watch_for_exit};
 use super::table::{EntryPoints, Handle, check};
 use super::{Permit, Refusal, forbid_on_this_thread, may_call, permit, ready, usable};
+use crate::base::say;
 use crate::config::{Key, settings};
 
 const CAPTURE_MODE_RELAXED: c_uint = 2;
 const CONCURRENT_MANAGED_ACCESS: c_uint = 89;
+
+/// A GPU that is full, or is another process's alone, takes a long time to refuse each context.
+pub(super) static CONTEXTS: Backoff = Backoff::new();
 
 /// While it lives, this thread's calls cannot ruin a graph capture that is going on elsewhere.
 pub(crate) struct RelaxedCapture {
@@ -85,15 +90,21 @@ fn home_context(table: &EntryPoints, count: usize) -> Result<(usize, usize), Ref
     if let Some(&home) = HOME.get() {
         return Ok(home);
     }
-    let named = settings().fix(Key::Device).device();
-    let ordinal = named.or_else(|| gpu_in_use(table, count)).unwrap_or(0);
-    if ordinal >= count {
-        return Err(Refusal::NoSuchGpu { ordinal, count });
-    }
-    let (device, mut context) = (device(table, ordinal)?, null_mut());
-    // SAFETY: `context` is valid for writing.
-    check("cuDevicePrimaryCtxRetain", unsafe {
-        (table.primary_retain)(&mut context, device)
+    let (context, ordinal) = CONTEXTS.attempt(|| {
+        let named = settings().fix(Key::Device).device();
+        let ordinal = named.or_else(|| gpu_in_use(table, count)).unwrap_or(0);
+        if ordinal >= count {
+            static SAID: Once = Once::new();
+            let refusal = Refusal::NoSuchGpu { ordinal, count };
+            SAID.call_once(|| say(format_args!("nothing is pinned or staged: {refusal}")));
+            return Err(refusal);
+        }
+        let (device, mut context) = (device(table, ordinal)?, null_mut());
+        // SAFETY: `context` is valid for writing.
+        check("cuDevicePrimaryCtxRetain", unsafe {
+            (table.primary_retain)(&mut context, device)
+        })?;
+        Ok((context, ordinal))
     })?;
     // Making a context may have set more exit handlers of the driver's.
     watch_for_exit();

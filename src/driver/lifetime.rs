@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::Refusal;
+use super::context::CONTEXTS;
 use super::table::{EntryPoints, is_loaded};
 use crate::base::sync::Gate;
 use crate::{Error, ErrorKind};
@@ -111,7 +112,12 @@ pub(crate) fn absence() -> Option<Refusal> {
     if !usable() {
         return Some(Refusal::Closed);
     }
-    STARTED.get()?.err()
+    STARTED.get()?.err().or_else(|| CONTEXTS.standing())
+}
+
+/// Whether cuheap has started the driver, and it has a GPU.
+pub(crate) fn is_started() -> bool {
+    usable() && STARTED.get().is_some_and(Result::is_ok)
 }
 
 /// False once exit has begun, and in a child forked after the driver was started.

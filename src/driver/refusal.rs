@@ -9,6 +9,7 @@ use crate::{Error, ErrorKind};
 
 const NOT_INITIALISED: u32 = 3;
 const STUB_LIBRARY: u32 = 34;
+const NOT_SUPPORTED: u32 = 801;
 const DRIVER_MISMATCH: u32 = 803;
 
 /// Whether the context never runs work again once a call has returned `code`.
@@ -70,7 +71,8 @@ impl Refusal {
     /// Whether asking again can never help.
     pub fn is_final(self) -> bool {
         match self {
-            Self::Forbidden | Self::Unpinning | Self::Driver(_) | Self::System { .. } => false,
+            Self::Forbidden | Self::Unpinning | Self::System { .. } => false,
+            Self::Driver(failure) => failure.code == NOT_SUPPORTED,
             Self::Limit { limit, .. } => limit == 0,
             _ => true,
         }
@@ -117,8 +119,10 @@ impl Refusal {
             (_, ErrorKind::LimitReached) => Fallback::LimitReached,
             _ => Fallback::Refused,
         };
-        // The driver being off limits is routine, and nothing that a user could cure.
-        if wanted.counters().count_fallback(reason) && reason != Fallback::DriverOffLimits {
+        // The driver being off limits is routine, and a missing GPU is reported where it is found.
+        let is_news =
+            reason != Fallback::DriverOffLimits && !matches!(self, Self::NoSuchGpu { .. });
+        if wanted.counters().count_fallback(reason) && is_news {
             say(format_args!(
                 "using plain memory instead of {wanted}: {self}"
             ));
@@ -219,5 +223,13 @@ impl fmt::Display for Refusal {
                 std::io::Error::from_raw_os_error(errno).kind()
             ),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_kernels_failed_assertion_is_fatal_and_a_full_gpu_is_not() {
+        assert_eq!([710, 2].map(super::is_fatal), [true, false]);
     }
 }

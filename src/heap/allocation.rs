@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::arena::{Arena, Intent};
 use super::idle::{self, BRIEFLY, PATIENTLY};
-use super::thread;
+use super::start;
 use crate::backing::{Backing, release};
 use crate::base::Kind;
 use crate::counters::Gauge;
@@ -32,7 +32,7 @@ pub(super) fn allocate(
         0 => Layout::from_size_align(1, layout.align()).map_err(|_| Refusal::NO_RECORDS)?,
         _ => layout,
     };
-    let shard = thread::current().shard();
+    let shard = start::shard();
     let first = (!release::is_blocked()).then(|| Arena(backing).allocate(layout, intent, shard));
     match first {
         Some(Ok(addr)) => Ok(addr),
@@ -50,7 +50,7 @@ fn allocate_slowly(
     patience: Duration,
     refusal: Option<Refusal>,
 ) -> Result<usize, Refusal> {
-    let take = || Arena(backing).allocate(layout, intent, thread::current().shard());
+    let take = || Arena(backing).allocate(layout, intent, start::shard());
     let attempt = || match release::is_blocked() && patience == BRIEFLY {
         true => idle::beside_unpinning(patience, take),
         false => take(),
@@ -87,7 +87,14 @@ pub(super) fn allocate_or_plain(
 #[inline]
 pub(super) unsafe fn free(addr: usize) {
     // SAFETY: the caller gives up a block that `allocate` took from an arena.
-    unsafe { Arena::free(addr, thread::current().shard()) };
+    unsafe { Arena::free(addr, start::shard()) };
+}
+
+/// Runs `pin`, which pins memory that is not the heap's, and makes room for it under the limit.
+pub(crate) fn with_room_to_pin<T>(pin: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
+    // The thread's first use of the heap sets the fork handlers.
+    start::shard();
+    pin().or_else(|refusal| idle::retry(Kind::Pinned, PATIENTLY, refusal, pin))
 }
 
 /// Bytes that count against a pool until this is dropped.
@@ -107,7 +114,7 @@ impl Drop for Charge {
 pub(crate) struct Allocation {
     /// The address, with the kind in its two low bits.
     tagged: NonZeroUsize,
-    /// AdvisedBlock for its destructor, which runs once the block is free.
+    /// Held for its destructor, which runs once the block is free.
     pub(super) _charge: Option<Box<Charge>>,
 }
 

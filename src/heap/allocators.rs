@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use super::arena::{Arena, Intent};
 use super::idle::BRIEFLY;
 use super::span::Span;
-use super::{Pool, allocation, marks, thread};
+use super::{Pool, allocation, density, marks, start};
 use crate::backing::Backing;
 
 /// Allocates pinned memory, or plain memory where none can be had, under any global allocator.
@@ -140,16 +140,15 @@ unsafe fn reshape(
     new: Layout,
 ) -> Option<usize> {
     let (addr, shrinks) = (block.as_ptr() as usize, new.size() < old.size());
-    if old.size().min(new.size()) > 0
-        && addr.is_multiple_of(new.align())
-        && Arena::resize(
-            Span::at(addr)?,
-            addr,
-            new,
-            shrinks,
-            thread::current().shard(),
-        )
-    {
+    let span = Span::at(addr)
+        .filter(|_| old.size().min(new.size()) > 0 && addr.is_multiple_of(new.align()));
+    let shard = start::shard();
+    let snug = span
+        .filter(|span| Arena::would_strand(span, new.size()))
+        .and_then(|span| {
+            allocation::allocate(span.backing.get(), new, Intent::Uninitialised, BRIEFLY).ok()
+        });
+    if snug.is_none() && span.is_some_and(|span| Arena::resize(span, addr, new, shrinks, shard)) {
         return Some(addr);
     }
     let intent = if shrinks {
@@ -157,12 +156,12 @@ unsafe fn reshape(
     } else {
         Intent::Growing
     };
-    let moved = take(supply, new, intent)?;
+    let moved = snug.or_else(|| take(supply, new, intent))?;
     if old.size() > 0 {
         marks::note_move(addr, moved);
         // SAFETY: both blocks are live, distinct and long enough; the caller gives up the old.
         unsafe {
-            (moved as *mut u8).copy_from_nonoverlapping(block.as_ptr(), old.size().min(new.size()));
+            density::move_bytes(addr, old.size(), moved, new.size());
             allocation::free(addr);
         }
     }

@@ -115,6 +115,16 @@ static LAYOUTS: [ClassLayout; CLASSES] = {
     layouts
 };
 
+/// The most blocks that a thread caches, of all classes together.
+pub(super) const MOST_CACHED: usize = {
+    let (mut index, mut sum) = (0, 0);
+    while index < CLASSES {
+        sum += LAYOUTS[index].cached as usize;
+        index += 1;
+    }
+    sum
+};
+
 static BY_REACH: [Class; SMALL_MAX / 8] = {
     let mut table = [Class(0); SMALL_MAX / 8];
     let (mut entry, mut class) = (0, 0);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::arena::Arena;
-use super::{idle, route, thread};
+use super::{idle, route, start, thread};
 use crate::backing;
 use crate::base::Kind;
 use crate::base::reclaim::Depth;
@@ -42,20 +42,18 @@ pub fn stats() -> Stats {
 ///
 /// Unpinning waits for running kernels and holds up other threads' launches, so call this when the
 /// GPU is idle. Without it, pinned and managed memory go back only at a limit or on a machine that is
-/// short of memory. It keeps `CUHEAP_RESERVE`. Other threads' caches of small blocks are emptied at
-/// their next allocation.
+/// short of memory. It keeps `CUHEAP_RESERVE`.
 pub fn trim() {
     idle::reclaim(None, Depth::Caches, usize::MAX);
     backing::janitor::unpin_leftovers();
-    thread::ask_all_to_flush();
-    thread::current().flush();
+    thread::collect_all();
     Arena::free_advised();
     for arena in Arena::all() {
         arena.drain_shards();
         arena.release_vacant(|pages, span| span.is_demoted() || !pages.is_reserve(span));
+        let dirty = arena.pages().lock().dirty;
+        arena.purge(dirty);
     }
-    let dirty = Arena::PLAIN.pages().lock().dirty;
-    Arena::purge(dirty);
 }
 
 /// Changes settings from code. Call it at the top of `main`.
@@ -74,10 +72,10 @@ pub fn trim() {
 /// and nothing changes.
 pub fn configure(config: Config) -> crate::Result<()> {
     config.apply()?;
-    thread::ask_all_to_flush();
+    thread::ask_all_to_reroute();
     if settings().reserve() > 0 {
         // Sets the fork handlers, as any thread's first use of the heap does.
-        thread::current().shard();
+        start::shard();
         route::reserve_arena().pin_reserve();
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 use super::arena::Arena;
 use super::{marks, thread};
+use crate::backing::Backing;
 use crate::base::sync::{ForkLock, Lock};
 use crate::{backing, registry};
 
@@ -44,7 +45,9 @@ unsafe fn release_heap() {
 
 extern "C" fn prepare() {
     FORKING.hold();
-    // First, because whoever holds a lease may have to allocate before letting go.
+    // A twin that holds no block stays pinned.
+    Arena(Backing::TwinHeap).drain_shards();
+    // Before any lock, because whoever holds a lease may have to allocate before letting go.
     backing::fork::stop_copies();
     hold_heap();
     backing::fork::prepare();

@@ -4,10 +4,10 @@ use std::alloc::{GlobalAlloc, Layout};
 
 use super::arena::{Arena, Intent};
 use super::class::{Class, reach};
-use super::marks;
 use super::route::{self, Router};
 use super::span::Span;
 use super::thread::{self, Thread};
+use super::{density, marks, start};
 
 /// The global allocator. `CUHEAP_POLICY` chooses the kind of memory that it serves.
 ///
@@ -106,7 +106,9 @@ impl Heap {
             }
             (Err(_), _) => true,
         };
-        stays && Arena::resize(span, addr, new, new.size() < old.size(), thread.shard())
+        stays
+            && !Arena::would_strand(span, new.size())
+            && Arena::resize(span, addr, new, new.size() < old.size(), start::shard())
     }
 }
 
@@ -162,7 +164,7 @@ unsafe impl GlobalAlloc for Heap {
             }
             // SAFETY: both blocks are live, distinct and long enough; the caller gives up the old.
             unsafe {
-                moved.copy_from_nonoverlapping(block, old.size().min(size));
+                density::move_bytes(block as usize, old.size(), moved as usize, size);
                 self.dealloc(block, old);
             }
         }
@@ -175,7 +177,7 @@ unsafe impl GlobalAlloc for Heap {
 #[inline(never)]
 unsafe fn free_uncached(addr: usize) {
     // SAFETY: the caller gives up a block that an arena allocated.
-    unsafe { Arena::free(addr, thread::current().shard()) };
+    unsafe { Arena::free(addr, start::shard()) };
 }
 
 /// Frees a small block that may be marked, or from another arena than the cache's.
@@ -203,14 +205,16 @@ unsafe fn free_with_care(addr: usize, class: Class) {
 #[inline(never)]
 unsafe fn free_to_full_bin(addr: usize, class: Class) {
     let thread = thread::current();
-    if thread.has_cache() {
-        thread.shed(class, usize::from(class.layout().cached) / 2);
-        thread.bin(class).push(addr);
-    } else {
-        // A thread that only frees gets a cache too, so that its frees go back in batches.
-        if !thread.is_routed() {
-            thread.cache_from(route::first_home(Arena::PLAIN));
-        }
+    // A thread that only frees gets a cache too, so that its frees go back in batches.
+    let had_cache = thread.has_cache();
+    if !had_cache && !thread.is_routed() {
+        start::shard();
+        thread.cache_from(route::first_home(Arena::PLAIN));
+    }
+    if had_cache && !thread.cache.widen(class) {
+        thread.shed(class, thread.bin(class).capacity() / 2);
+    }
+    if !thread.bin(class).push(addr) {
         // SAFETY: the caller gives up a live block, which no cache has taken.
         unsafe { free_uncached(addr) };
     }

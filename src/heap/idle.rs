@@ -25,22 +25,23 @@ pub(super) const DUTIES: HeapDuties = HeapDuties {
     release_empty,
 };
 
-fn tidy(round: usize) {
-    let unneeded = Arena::PLAIN.pages().lock().unneeded;
-    Arena::purge(unneeded);
-    if round.is_multiple_of(VACANT_ROUNDS.into()) {
-        thread::ask_all_to_flush();
-    }
+fn tidy() {
+    thread::collect_idle();
     for arena in Arena::all() {
+        let mut pages = arena.pages().lock();
+        let unneeded = pages.unneeded;
+        pages.allowance.on_unneeded(unneeded);
+        drop(pages);
+        arena.purge(unneeded);
         arena.drain_shards();
         arena.release_vacant(|pages, span| {
             span.idle.update(|rounds| rounds.saturating_add(1));
             let has_aged = span.idle.get() > VACANT_ROUNDS && !pages.is_reserve(span);
             (has_aged || span.is_demoted()) && !span.needs_driver()
         });
+        let mut pages = arena.pages().lock();
+        pages.unneeded = pages.dirty;
     }
-    let mut pages = Arena::PLAIN.pages().lock();
-    pages.unneeded = pages.dirty;
 }
 
 fn release_empty(kind: Kind) {
@@ -161,11 +162,4 @@ pub(super) fn retry<T>(
         }
     }
     Err(refusal)
-}
-
-/// Runs `pin`, which pins memory that is not the heap's, and makes room for it under the limit.
-pub(crate) fn with_room_to_pin<T>(pin: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
-    // The thread's first use of the heap sets the fork handlers.
-    thread::current().shard();
-    pin().or_else(|refusal| retry(Kind::Pinned, PATIENTLY, refusal, pin))
 }

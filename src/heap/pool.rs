@@ -143,7 +143,11 @@ impl Pool {
                 charge()
             })
             .map_err(|held| self.full(size, held))
-            .and_then(|()| allocate().inspect_err(|_| self.refund(size)));
+            .and_then(|sum| {
+                let made = allocate().inspect_err(|_| self.refund(size))?;
+                self.0.live.reached(sum);
+                Ok(made)
+            });
         match outcome {
             Ok(_) => self.0.allocations.fetch_add(1, Relaxed),
             Err(_) => self.0.refusals.fetch_add(1, Relaxed),

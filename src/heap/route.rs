@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use super::arena::{Arena, Intent};
 use super::class::{Class, SMALL_MAX};
 use super::thread::{self, Thread};
-use super::{idle, marks};
+use super::{idle, marks, start};
 use crate::backing::{self, Backing};
 use crate::base::Kind;
 use crate::config::{Key, Policy, settings};
@@ -129,7 +129,7 @@ impl Router {
     /// Chooses the thread's home arena, and finds how far each constructor may use its cache.
     #[cold]
     fn open_cache(&self, thread: &'static Thread) -> [usize; 2] {
-        thread.shard();
+        start::shard();
         if let Ok(backing) = self.backing_of(Kind::Pinned, false) {
             PINNED_BACKING.store(backing as u8, Relaxed);
         }
@@ -183,7 +183,7 @@ impl Router {
                 wanted
             };
             if !is_refusing(arena)
-                && let Ok(addr) = arena.allocate_large(layout, intent, thread.shard())
+                && let Ok(addr) = arena.allocate_large(layout, intent, start::shard())
             {
                 return addr as *mut u8;
             }
@@ -273,7 +273,7 @@ fn allocate_or_back_off(
     };
     if refusal.is_final() {
         give_up(arena, refusal);
-        thread::ask_all_to_flush();
+        thread::ask_all_to_reroute();
     } else if small && refusal != Refusal::Forbidden {
         backoff.set((BACKOFF, refusal));
     }
@@ -287,7 +287,7 @@ fn allocate_in(
     layout: Layout,
     intent: Intent,
 ) -> Result<usize, Refusal> {
-    let shard = thread.shard();
+    let shard = start::shard();
     match Class::of(layout) {
         Some(class) if arena == thread.home() && thread.has_cache() => {
             let addr = thread

@@ -33,6 +33,8 @@ pub(super) struct Shard {
     evicted: usize,
     /// Bytes of slabs fetched since it was last drained.
     fetched: usize,
+    /// Bit `i` says that a slab of class `i` has been filled.
+    filled: u64,
     /// Bytes handed out less bytes freed, wrapping: a large block is freed to the freer's shard.
     pub live: usize,
 }
@@ -47,6 +49,7 @@ impl Shard {
             extra: 0,
             evicted: 0,
             fetched: 0,
+            filled: 0,
             live: 0,
         }
     }
@@ -61,6 +64,7 @@ impl Shard {
             taken += slab.take_blocks(&mut out[taken..]);
             if slab.free.get() == 0 {
                 slabs.remove(slab);
+                self.filled |= 1 << class.index();
             }
         }
         self.live = self.live.wrapping_add(taken * class.layout().size);
@@ -93,6 +97,10 @@ impl Shard {
         self.evicted -= again;
         self.extra = (self.extra + again).min(EXTRA_MAX);
         count
+    }
+
+    pub fn has_filled(&self, class: Class) -> bool {
+        self.filled >> class.index() & 1 != 0
     }
 
     pub fn has_extra(&self) -> bool {

@@ -100,6 +100,21 @@ impl Span {
         self.filed.get() != 0
     }
 
+    pub fn is_in(&self, segment: &Segment) -> bool {
+        self.segment.get().is_some_and(|own| ptr::eq(own, segment))
+    }
+
+    /// Makes it the record of `range`, which is new in `segment`.
+    pub fn describe(&self, segment: &'static Segment, range: Range<usize>) {
+        self.entry.set_base(range.start);
+        self.len.set(range.len());
+        self.segment.set(Some(segment));
+        self.backing.set(segment.backing());
+        // The system's memory comes zeroed, and the driver's does not.
+        let zeroed = segment.backing() != Backing::Managed;
+        self.set_dirty(if zeroed { 0..0 } else { range });
+    }
+
     pub fn is_whole_segment(&self) -> bool {
         self.before.get().is_none() && self.after.get().is_none()
     }

@@ -1,71 +1,30 @@
-//! Each thread's shard, and its cache of the global heap's small blocks.
+//! Each thread's shard and route, and how it uses its cache of the global heap's small blocks.
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::ptr::{self, null_mut};
+use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 
 use super::arena::{Arena, SHARD_USERS, SHARDS, SHARDS_USED};
-use super::class::{CLASSES, Class};
+use super::cache::{self, Bin, Cache, SLOTS};
+use super::class::Class;
+use super::density;
+use super::span::Span;
 use crate::backing::{Backing, janitor};
 use crate::base::Kind;
 use crate::base::list::{Links, List, ListItem};
+use crate::base::process::Affinity;
 use crate::base::sync::Lock;
-use crate::driver::{self, Refusal};
+use crate::driver::Refusal;
 use crate::registry::meta::Zeroed;
 
 /// The most blocks that one refill takes.
 const BATCH_MAX: usize = 128;
 /// The caches of this many shards are worth a thread to empty them.
 const SHARDS_WORTH_A_JANITOR: usize = 6;
-
-/// A stack of free blocks of one class, all from the thread's home arena.
-pub(super) struct Bin {
-    /// Room for `capacity` addresses.
-    slots: Cell<*mut usize>,
-    /// Atomic only so that `stats` can read it.
-    len: AtomicU32,
-    /// 0 while the thread has no cache, which sends both fast paths to the slow ones.
-    capacity: Cell<u16>,
-    /// What the last refill asked for. It starts small, so a thread that allocates little takes little.
-    batch: Cell<u16>,
-}
-
-impl Bin {
-    #[inline(always)]
-    pub fn pop(&self) -> Option<usize> {
-        let top = self.len.load(Relaxed).checked_sub(1)?;
-        self.len.store(top, Relaxed);
-        // SAFETY: the slots below the length are filled.
-        Some(unsafe { self.slots.get().add(top as usize).read() })
-    }
-
-    #[inline(always)]
-    pub fn push(&self, addr: usize) -> bool {
-        let len = self.len.load(Relaxed);
-        let has_room = len < u32::from(self.capacity.get());
-        if has_room {
-            // SAFETY: the slot is below the capacity.
-            unsafe { self.slots.get().add(len as usize).write(addr) };
-            self.len.store(len + 1, Relaxed);
-        }
-        has_room
-    }
-
-    /// The blocks in it, oldest first.
-    ///
-    /// # Safety
-    /// The bin is not used while the slice is.
-    #[allow(clippy::mut_from_ref)]
-    pub unsafe fn blocks(&self) -> &mut [usize] {
-        match self.len.load(Relaxed) {
-            0 => &mut [],
-            // SAFETY: the slots below the length are filled; the caller keeps other uses away.
-            len => unsafe { std::slice::from_raw_parts_mut(self.slots.get(), len as usize) },
-        }
-    }
-}
+/// One refill in this many stands for the rest in the work that is done now and then.
+const SAMPLE: u8 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -81,13 +40,15 @@ enum Stage {
 pub(super) struct Thread {
     /// The fast path makes one test: that a block's last offset is below this limit, of which
     /// `Heap::new()` has the first and `Heap::driver_visible()` the second. So setting them to 0 sends
-    /// the next allocation down the slow path, where it sees a scope, new settings or a request to flush.
+    /// the next allocation down the slow path, where it sees a scope or new settings.
     fast_limits: [AtomicUsize; 2],
-    bins: [Bin; CLASSES],
+    pub cache: Cache,
+    /// The bytes in the cache at the last round.
+    last_seen: AtomicUsize,
+    refills: Cell<u8>,
     home: AtomicU8,
     /// Whether `fast_limits` and `home` follow the settings. It is false in a scope.
     routed: AtomicBool,
-    flush_wanted: AtomicBool,
     stage: Cell<Stage>,
     shard: Cell<u8>,
     pub scope: Cell<Option<Kind>>,
@@ -109,17 +70,11 @@ thread_local! {
     static THREAD: Thread = const {
         Thread {
             fast_limits: [const { AtomicUsize::new(0) }; 2],
-            bins: [const {
-                Bin {
-                    slots: Cell::new(null_mut()),
-                    len: AtomicU32::new(0),
-                    capacity: Cell::new(0),
-                    batch: Cell::new(0),
-                }
-            }; CLASSES],
+            cache: Cache::new(),
+            last_seen: AtomicUsize::new(0),
+            refills: Cell::new(0),
             home: AtomicU8::new(0),
             routed: AtomicBool::new(false),
-            flush_wanted: AtomicBool::new(false),
             stage: Cell::new(Stage::New),
             shard: Cell::new(0),
             scope: Cell::new(None),
@@ -139,32 +94,43 @@ pub(super) fn current() -> &'static Thread {
 
 pub(super) struct Threads {
     attached: List<Thread>,
-    /// The slots of an ended thread's bins, or 0. The first slot leads to the next such.
+    /// The slots of an ended thread's cache, or 0. The second slot leads to the next such.
     spare_slots: usize,
+    /// Where a cache's blocks lie while it is being collected.
+    scratch: [usize; SLOTS],
 }
 
 pub(super) static THREADS: Lock<Threads> = Lock::new(Threads {
     attached: List::new(),
     spare_slots: 0,
+    scratch: [0; SLOTS],
 });
 
 /// A key's destructor runs after those of `thread_local!` values, which may still allocate.
-fn exit_key() -> libc::pthread_key_t {
-    static KEY: AtomicU32 = AtomicU32::new(u32::MAX);
-    static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
+static EXIT_KEY: AtomicU32 = AtomicU32::new(u32::MAX);
+
+pub(super) fn create_exit_key() {
     extern "C" fn on_exit(_: *mut c_void) {
         current().detach();
     }
-    extern "C" fn start_up() {
-        let mut key = u32::MAX;
-        // SAFETY: `key` is valid for writing.
-        unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) };
-        KEY.store(key, Relaxed);
-        super::start_up();
+    let mut key = u32::MAX;
+    // SAFETY: `key` is valid for writing.
+    unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) };
+    EXIT_KEY.store(key, Relaxed);
+}
+
+/// The first of the least used shards, so that ended threads' slabs find a new owner. Each shard has
+/// slabs that are part full, so there are only enough for the threads that can run at once.
+fn choose_shard() -> usize {
+    let (count, users) = (SHARDS_USED.load(Relaxed), |shard: usize| {
+        SHARD_USERS[shard].load(Relaxed)
+    });
+    let most = || Affinity::of_process().map_or(SHARDS, |cpus| (4 * cpus.count()).clamp(8, SHARDS));
+    let least_used = (0..count).min_by_key(|&shard| users(shard)).unwrap_or(0);
+    match users(least_used) > 0 && count < most() {
+        true => count,
+        false => least_used,
     }
-    // SAFETY: `ONCE` is used by this call alone.
-    unsafe { libc::pthread_once(&raw mut ONCE, start_up) };
-    KEY.load(Relaxed)
 }
 
 impl Thread {
@@ -175,7 +141,7 @@ impl Thread {
 
     #[inline(always)]
     pub fn bin(&self, class: Class) -> &Bin {
-        &self.bins[class.index()]
+        self.cache.bin(class)
     }
 
     #[inline]
@@ -185,7 +151,7 @@ impl Thread {
 
     #[inline]
     pub fn has_cache(&self) -> bool {
-        self.bins[0].capacity.get() > 0
+        self.cache.has_slots()
     }
 
     #[inline]
@@ -194,36 +160,32 @@ impl Thread {
     }
 
     #[inline]
-    pub fn shard(&'static self) -> u8 {
-        if self.stage.get() == Stage::New {
-            self.attach();
-        }
+    pub fn is_new(&self) -> bool {
+        self.stage.get() == Stage::New
+    }
+
+    /// It is 0 until the thread is attached.
+    #[inline]
+    pub fn shard(&self) -> u8 {
         self.shard.get()
     }
 
-    /// Takes the first of the least used shards, so that ended threads' slabs find a new owner.
-    #[cold]
-    fn attach(&'static self) {
-        static FIRST: AtomicBool = AtomicBool::new(true);
+    pub fn attach(&'static self) {
+        let key = EXIT_KEY.load(Relaxed);
         // SAFETY: the value is only a sign that the destructor is to run.
-        if unsafe { libc::pthread_setspecific(exit_key(), ptr::from_ref(self).cast()) } != 0 {
+        if unsafe { libc::pthread_setspecific(key, ptr::from_ref(self).cast()) } != 0 {
             return self.stage.set(Stage::Ended);
         }
         let mut threads = THREADS.lock();
-        let shard = (0..SHARDS)
-            .min_by_key(|&shard| SHARD_USERS[shard].load(Relaxed))
-            .unwrap_or(0);
+        let shard = choose_shard();
         SHARD_USERS[shard].fetch_add(1, Relaxed);
         threads.attached.push_back(self);
         SHARDS_USED.fetch_max(shard + 1, Relaxed);
         self.shard.set(shard as u8);
         self.stage.set(Stage::Attached);
         drop(threads);
-        if FIRST.swap(false, Relaxed) {
-            driver::stay_loaded();
-        }
         if shard >= SHARDS_WORTH_A_JANITOR {
-            janitor::start();
+            janitor::summon();
         }
     }
 
@@ -234,49 +196,33 @@ impl Thread {
         let mut threads = THREADS.lock();
         threads.attached.remove(self);
         SHARD_USERS[usize::from(self.shard.get())].fetch_sub(1, Relaxed);
-        if self.has_cache() {
-            let slots = self.bins[0].slots.get();
-            // SAFETY: the slots are this thread's, and are not used again.
-            unsafe { slots.write(threads.spare_slots) };
-            threads.spare_slots = slots as usize;
-            self.bins.iter().for_each(|bin| bin.capacity.set(0));
+        if let Some(slots) = self.cache.close() {
+            slots[1].store(threads.spare_slots, Relaxed);
+            threads.spare_slots = slots.as_ptr() as usize;
         }
     }
 
-    /// Gives the thread a cache of blocks from `home`, unless it has ended.
+    /// Gives the thread a cache of blocks from `home`, if it is attached.
     pub fn cache_from(&'static self, home: Arena) {
         if home != self.home() {
             self.flush();
             self.home.store(home.0 as u8, Relaxed);
         }
-        self.shard();
-        if self.has_cache() || self.stage.get() == Stage::Ended {
+        if self.has_cache() || self.stage.get() != Stage::Attached {
             return;
         }
         let mut threads = THREADS.lock();
-        let mut slots = threads.spare_slots as *mut usize;
-        if slots.is_null() {
-            let count = Class::all().map(|class| usize::from(class.layout().cached));
-            let Some(fresh) = AtomicUsize::leak_many(count.sum()) else {
-                return;
-            };
-            slots = fresh.as_ptr().cast::<usize>().cast_mut();
-        }
-        // SAFETY: the first slot of spare slots is a link, and that of fresh ones is 0.
-        threads.spare_slots = unsafe { slots.read() };
-        for class in Class::all() {
-            self.bin(class).slots.set(slots);
-            self.bin(class).capacity.set(class.layout().cached);
-            slots = slots.wrapping_add(class.layout().cached.into());
+        // SAFETY: it is 0 or the address of a cache's slots, which are never unmapped.
+        let spare = unsafe { (threads.spare_slots as *const [AtomicUsize; SLOTS]).as_ref() };
+        if let Some(slots) = spare.or_else(|| AtomicUsize::leak_many(SLOTS)?.first_chunk()) {
+            threads.spare_slots = slots[1].load(Relaxed);
+            self.cache.open(slots);
         }
     }
 
-    /// Opens the fast path to the limits that `route` finds, and answers any request.
+    /// Opens the fast path to the limits that `route` finds.
     pub fn reroute(&self, route: impl FnOnce() -> [usize; 2]) {
         self.routed.store(true, SeqCst);
-        if self.flush_wanted.swap(false, SeqCst) {
-            self.flush();
-        }
         for (limit, value) in self.fast_limits.iter().zip(route()) {
             limit.store(value, SeqCst);
         }
@@ -286,7 +232,7 @@ impl Thread {
         }
     }
 
-    /// Makes the thread's next allocation look at its scope, the settings and its requests.
+    /// Makes the thread's next allocation look at its scope and the settings.
     pub fn leave_fast_path(&self) {
         self.routed.store(false, SeqCst);
         self.fast_limits
@@ -298,42 +244,48 @@ impl Thread {
     #[inline]
     pub fn refill(&self, class: Class) -> Result<usize, Refusal> {
         let bin = self.bin(class);
-        let most = (bin.capacity.get() / 2).clamp(1, BATCH_MAX as u16);
-        bin.batch.update(|batch| (4 * batch).max(4).min(most));
+        if !bin.is_empty() {
+            // It has holes, and perhaps blocks below them.
+            self.shed(class, usize::MAX);
+            if let Some(addr) = bin.pop() {
+                return Ok(addr);
+            }
+        }
+        self.cache.widen(class);
         // Not straight into the bin, because getting a segment may run code that allocates.
         let mut batch = [0; BATCH_MAX];
-        let batch = &mut batch[..bin.batch.get().into()];
+        let batch = &mut batch[..(bin.capacity() / 2).clamp(1, BATCH_MAX)];
         let home = self.home();
         let taken = home.take_blocks(class, self.shard.get(), batch)?;
         batch[..taken]
             .iter()
             .for_each(|&addr| prefetch_for_writing(addr));
         let (first, rest) = (batch[0], &mut batch[1..taken]);
-        if bin.len.load(Relaxed) == 0 && home == self.home() {
-            bin.len.store(rest.len() as u32, Relaxed);
-            // SAFETY: nothing else runs on this thread, and `rest` is shorter than the capacity.
-            let slots = unsafe { bin.blocks() };
-            // The lowest address goes on top.
-            for (slot, &addr) in slots.iter_mut().zip(rest.iter().rev()) {
-                *slot = addr;
-            }
-        } else {
+        if home != self.home() || !bin.fill(rest) {
             // SAFETY: the blocks were just taken.
             unsafe { home.put_blocks(class, rest) };
+        }
+        self.refills.update(|count| (count + 1) % SAMPLE);
+        if self.refills.get() == 0 {
+            // SAFETY: the block is small, and was just taken.
+            density::on_busy_slab(unsafe { Span::slab_at(first) });
+            janitor::stand_in();
         }
         Ok(first)
     }
 
     /// Returns all but the newest `keep` blocks of a bin to their slabs.
     pub fn shed(&self, class: Class, keep: usize) {
-        let bin = self.bin(class);
-        // SAFETY: freeing blocks runs nothing that uses a bin.
-        let blocks = unsafe { bin.blocks() };
-        let shed = blocks.len().saturating_sub(keep);
-        // SAFETY: cached blocks are allocated, unmarked and from the home arena.
-        unsafe { self.home().put_blocks(class, &mut blocks[..shed]) };
-        blocks.copy_within(shed.., 0);
-        bin.len.store((blocks.len() - shed) as u32, Relaxed);
+        let shed = |blocks: &mut [usize]| {
+            let count = blocks.len().saturating_sub(keep);
+            // SAFETY: cached blocks are allocated, unmarked and from the home arena.
+            unsafe { self.home().put_blocks(class, &mut blocks[..count]) };
+            count
+        };
+        if !self.bin(class).is_empty() {
+            // SAFETY: only its own thread calls this, and freeing blocks runs nothing that uses a cache.
+            unsafe { self.cache.with_blocks(class, shed) };
+        }
     }
 
     pub fn flush(&self) {
@@ -352,22 +304,46 @@ fn prefetch_for_writing(_addr: usize) {
     }
 }
 
-/// Has every thread empty its cache and read the settings again, at its next allocation.
-pub(super) fn ask_all_to_flush() {
-    let threads = THREADS.lock();
+/// Has every thread read the settings again, at its next allocation.
+pub(super) fn ask_all_to_reroute() {
+    THREADS
+        .lock()
+        .attached
+        .iter()
+        .for_each(Thread::leave_fast_path);
+}
+
+fn collect_from(chosen: impl Fn(&Thread) -> bool) {
+    let mut threads = THREADS.lock();
     for thread in threads.attached.iter() {
-        thread.flush_wanted.store(true, SeqCst);
-        thread.leave_fast_path();
+        if !ptr::eq(thread, current()) && thread.cache.bytes() > 0 && chosen(thread) {
+            // SAFETY: a thread closes its cache only with the list locked.
+            unsafe { thread.cache.collect(&mut threads.scratch) };
+        }
     }
+}
+
+/// Empties every thread's cache.
+pub(super) fn collect_all() {
+    current().flush();
+    collect_from(|_| true);
+}
+
+/// Empties the caches that have not changed since the last call. If the budget is spent it empties
+/// all, so that it is shared out anew.
+pub(super) fn collect_idle() {
+    let is_spent = cache::is_budget_spent();
+    collect_from(|thread| {
+        let bytes = thread.cache.bytes();
+        thread.last_seen.swap(bytes, Relaxed) == bytes || is_spent
+    });
 }
 
 /// The bytes in threads' caches, by the kind of their home arenas.
 pub(super) fn cached_bytes() -> [usize; Kind::ALL.len()] {
     let (threads, mut bytes) = (THREADS.lock(), [0; Kind::ALL.len()]);
     for thread in threads.attached.iter() {
-        let in_bin =
-            |class: Class| thread.bin(class).len.load(Relaxed) as usize * class.layout().size;
-        bytes[thread.home().0.kind() as usize] += Class::all().map(in_bin).sum::<usize>();
+        bytes[thread.home().0.kind() as usize] += thread.cache.bytes();
     }
     bytes
 }
@@ -377,6 +353,7 @@ pub(super) fn cached_bytes() -> [usize; Kind::ALL.len()] {
 pub(super) fn forget_others() {
     let (mut threads, thread) = (THREADS.lock(), current());
     threads.attached = List::new();
+    thread.cache.forget_others();
     SHARD_USERS.iter().for_each(|users| users.store(0, Relaxed));
     if thread.stage.get() == Stage::Attached {
         threads.attached.push_back(thread);

@@ -162,22 +162,31 @@ fn check_segment(segment: &Segment) -> Checked {
 }
 
 fn check_own_cache() -> Checked {
-    let thread = thread::current();
+    let mut checked = Ok(());
     for class in Class::all() {
-        // SAFETY: nothing here allocates or frees.
-        let blocks = unsafe { thread.bin(class).blocks() };
-        for (index, &addr) in blocks.iter().enumerate() {
-            let slab = Span::at(addr)
-                .filter(|slab| slab.class.get() == Some(class) && Arena::of(slab) == thread.home());
-            let slab = slab.ok_or(("a cached block is of the wrong size or kind", addr))?;
-            let block = slab.entry.index_of(addr);
-            let free = slab.bitmap[block / 64].get() >> (block % 64) & 1 != 0;
-            require(
-                !free && !blocks[..index].contains(&addr),
-                "a block was freed twice",
-                addr,
-            )?;
-        }
+        let check = |blocks: &mut [usize]| {
+            checked = checked.and_then(|()| check_cached(class, blocks));
+            0
+        };
+        // SAFETY: it is this thread's cache, and nothing here allocates or frees.
+        unsafe { thread::current().cache.with_blocks(class, check) };
+    }
+    checked
+}
+
+fn check_cached(class: Class, blocks: &[usize]) -> Checked {
+    let thread = thread::current();
+    for (index, &addr) in blocks.iter().enumerate() {
+        let slab = Span::at(addr)
+            .filter(|slab| slab.class.get() == Some(class) && Arena::of(slab) == thread.home());
+        let slab = slab.ok_or(("a cached block is of the wrong size or kind", addr))?;
+        let block = slab.entry.index_of(addr);
+        let free = slab.bitmap[block / 64].get() >> (block % 64) & 1 != 0;
+        require(
+            !free && !blocks[..index].contains(&addr),
+            "a block was freed twice",
+            addr,
+        )?;
     }
     Ok(())
 }

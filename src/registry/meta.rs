@@ -15,28 +15,22 @@ pub(super) static SPACE: Lock<Range<usize>> = Lock::new(0..0);
 /// Zeroed memory that lives for good, aligned to a page at most.
 fn allocate(layout: Layout) -> Option<usize> {
     if layout.size() > CHUNK / 8 {
-        return map(layout.size(), false);
+        return map(layout.size());
     }
     let mut space = SPACE.lock();
     let mut start = space.start.next_multiple_of(layout.align());
     if start + layout.size() > space.end {
-        // Only a heap that has outgrown the first mapping is worth huge pages.
-        let first = space.end == 0;
-        let len = if first { CHUNK } else { 2 * CHUNK };
-        start = map(len, !first)?;
-        space.end = start + len;
+        start = map(CHUNK)?;
+        space.end = start + CHUNK;
     }
     space.start = start + layout.size();
     Some(start)
 }
 
-fn map(len: usize, huge: bool) -> Option<usize> {
+fn map(len: usize) -> Option<usize> {
     let mut mapping = MmapMut::map_anon(len).ok()?;
-    let _ = mapping.advise(if huge {
-        Advice::HugePage
-    } else {
-        Advice::NoHugePage
-    });
+    // Many records are tables of which little is used.
+    let _ = mapping.advise(Advice::NoHugePage);
     let start = mapping.as_mut_ptr() as usize;
     std::mem::forget(mapping);
     Some(start)

@@ -11,7 +11,7 @@ use page_map::Addressing;
 
 pub(crate) use device::{device_at, insert_device, remove_device};
 pub(crate) use page_map::{
-    CHUNK, PAGE, SegmentEntry, SpanEntry, driver_view_at, enter_segment, enter_span,
+    CHUNK, PAGE, SegmentEntry, SpanEntry, driver_view_at, enter_segment, enter_span, note_at,
     remove_driver_view, remove_segment, segment_at, slab_at, span_at,
 };
 

@@ -7,14 +7,14 @@
 use std::ops::Range;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
 
 use super::meta::Zeroed;
 use crate::base::Kind;
 
 /// The unit in which segments are divided.
 pub(crate) const PAGE: usize = 16 << 10;
-/// The alignment of segments, and the size of a huge page.
+/// The alignment of segments.
 pub(crate) const CHUNK: usize = 2 << 20;
 const LEAF: usize = 1 << 30;
 /// Linux maps nothing higher unless it is asked to.
@@ -30,9 +30,11 @@ struct Leaf {
     driver_views: [AtomicPtr<SegmentEntry>; LEAF / CHUNK],
     chunks: [AtomicPtr<SpanEntry>; LEAF / CHUNK],
     pages: [AtomicPtr<SpanEntry>; LEAF / PAGE],
+    /// By chunk, what the layer above knows of its density.
+    notes: [AtomicU8; LEAF / CHUNK],
 }
 
-// SAFETY: it holds only pointers, which may be null.
+// SAFETY: it holds only integers, and pointers that may be null.
 unsafe impl Zeroed for Leaf {}
 
 /// A kind, and how kernels reach memory of it, in one word.
@@ -86,6 +88,8 @@ pub(crate) struct SegmentEntry {
     base: AtomicUsize,
     len: AtomicUsize,
     addressing: AtomicU64,
+    /// What that was before the segment was made plain.
+    former_addressing: AtomicU64,
     /// The base of a twin's second view, which the driver registers, or 0.
     driver_view: AtomicUsize,
 }
@@ -97,6 +101,10 @@ impl SegmentEntry {
         self.len.store(range.len(), Relaxed);
         self.addressing
             .store(Addressing::host_only(kind).0, Relaxed);
+    }
+
+    pub fn set_len(&self, len: usize) {
+        self.len.store(len, Relaxed);
     }
 
     /// Notes that kernels reach its base at `device_base`.
@@ -111,7 +119,7 @@ impl SegmentEntry {
         self.driver_view.load(Relaxed)
     }
 
-    fn driver_range(&self) -> Range<usize> {
+    pub fn driver_range(&self) -> Range<usize> {
         match self.driver_view() {
             0 => 0..0,
             base => base..base + self.range().len(),
@@ -119,8 +127,12 @@ impl SegmentEntry {
     }
 
     pub fn make_plain(&self) {
-        self.addressing
-            .store(Addressing::host_only(Kind::Plain).0, Relaxed);
+        let former = (self.addressing).swap(Addressing::host_only(Kind::Plain).0, Relaxed);
+        self.former_addressing.store(former, Relaxed);
+    }
+
+    pub fn undo_make_plain(&self) {
+        (self.addressing).store(self.former_addressing.load(Relaxed), Release);
     }
 
     #[inline]
@@ -243,6 +255,12 @@ pub(crate) fn segment_at(addr: usize) -> Option<&'static SegmentEntry> {
     segment.range().contains(&addr).then_some(segment)
 }
 
+/// The note of the chunk that holds `addr`, if a segment has ever been near it.
+#[inline]
+pub(crate) fn note_at(addr: usize) -> Option<&'static AtomicU8> {
+    Some(&leaf(addr)?.notes[addr % LEAF / CHUNK])
+}
+
 /// The twin segment in whose second view `addr` lies.
 #[inline]
 pub(crate) fn driver_view_at(addr: usize) -> Option<&'static SegmentEntry> {
@@ -285,7 +303,8 @@ pub(crate) unsafe fn slab_at(addr: usize) -> &'static SpanEntry {
     }
 }
 
-/// Makes a segment, whose views are aligned to chunks, known. `None` if the map cannot grow.
+/// Makes a new or grown segment, whose views start on chunks, known.
+/// `None` if the map cannot grow.
 pub(crate) fn enter_segment(segment: &'static SegmentEntry) -> Option<()> {
     let (range, second) = (segment.range(), segment.driver_range());
     for view in [&range, &second] {
@@ -316,8 +335,9 @@ pub(crate) fn remove_driver_view(segment: &SegmentEntry) {
     segment.driver_view.store(0, Relaxed);
 }
 
-pub(crate) fn remove_segment(segment: &SegmentEntry) {
-    fill(segment.range(), CHUNK, |leaf| &leaf.segments, ptr::null());
+/// Takes a segment, or its upper chunks, out of the map.
+pub(crate) fn remove_segment(range: Range<usize>) {
+    fill(range, CHUNK, |leaf| &leaf.segments, ptr::null());
 }
 
 /// Points `range`, whole pages of an entered segment, to `entry`.

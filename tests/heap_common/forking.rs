@@ -6,6 +6,11 @@ use std::os::fd::AsRawFd;
 /// Runs `body` in a forked child while the parent runs `meanwhile`; the child's verdict must be true.
 #[track_caller]
 pub fn forked(body: impl FnOnce() -> bool, meanwhile: impl FnOnce()) {
+    assert_eq!(wait_status_of(body, meanwhile), 0);
+}
+
+/// As [`forked`], but gives the child's status.
+pub fn wait_status_of(body: impl FnOnce() -> bool, meanwhile: impl FnOnce()) -> i32 {
     let mut status = -1;
     // SAFETY: the child takes no lock but the heap's, and leaves without clean-up.
     unsafe {
@@ -17,7 +22,7 @@ pub fn forked(body: impl FnOnce() -> bool, meanwhile: impl FnOnce()) {
             }
         }
     }
-    assert_eq!(status, 0);
+    status
 }
 
 /// Whether a device that held the page of `byte` through a fork sees the parent's next write.

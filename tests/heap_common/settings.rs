@@ -149,3 +149,10 @@ fn the_reserve_is_pinned_ahead_of_need_and_kept() {
         assert_eq!((pinned.reserved, pinned.driver_calls), (100 * MIB, 1));
     });
 }
+
+#[test]
+fn a_trace_that_is_only_switched_on_has_the_usual_name() {
+    isolated(&[("CUHEAP_TRACE", "1")], || {
+        assert_eq!(listed("CUHEAP_TRACE").0, "cuheap-%p.json");
+    });
+}

@@ -2,6 +2,10 @@
 
 #[path = "../heap_common/mod.rs"]
 mod common;
+mod footprint;
+mod forks;
+mod memory;
+mod process;
 
 cuheap_support::init!();
 

@@ -1,22 +1,26 @@
 //! A segment: one mapping or managed allocation, and at most one registration.
 
+mod file;
 mod views;
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use super::fork::ForChild;
 use super::limit::refund;
-use super::os::OsMapping;
+use super::os::{self, OsMapping};
 use super::twin::Twin;
-use super::{managed, pinned, release};
+use super::{huge, managed, pinned, plain, release};
 use crate::base::Kind;
 use crate::base::list::{Links, List, ListItem};
 use crate::base::sync::Lock;
-use crate::driver::{self, Refusal, Session};
+use crate::driver::{Refusal, Session};
 use crate::registry::meta::Zeroed;
 use crate::registry::{self, CHUNK, SegmentEntry};
 
+pub(super) use file::empty_forked_files;
 use views::Views;
 pub(super) use views::{KeptShared, LEASES, unregister_forked};
 
@@ -72,19 +76,21 @@ pub(crate) struct Segment {
     pub used: AtomicUsize,
     /// The address of the heap's record of its first pages, or 0 until the heap has one.
     pub first_span: AtomicUsize,
-    /// Whether the heap made it for a large block.
+    /// The same, of its last pages.
+    pub last_span: AtomicUsize,
+    /// Whether the heap keeps it for large blocks.
     pub for_large: AtomicBool,
     /// What the driver returned for a managed segment.
     allocation: AtomicUsize,
     views: Views,
-    /// During a fork, the address of a copy for the child, or 0.
-    pub(super) copy: Cell<usize>,
+    /// During a fork, what the child gets in its place.
+    pub(super) for_child: Cell<ForChild>,
     links: Links<Self>,
 }
 
 // SAFETY: `SEGMENTS` guards the cells, and the rest is atomic.
 unsafe impl Sync for Segment {}
-// SAFETY: it holds only integers and optional references.
+// SAFETY: it holds integers, optional references, and an enum whose tag 0 is a variant.
 unsafe impl Zeroed for Segment {}
 
 impl ListItem for Segment {
@@ -156,9 +162,12 @@ impl Segment {
     fn fill(&self, backing: Backing, len: usize) -> Result<Option<OsMapping>, Refusal> {
         let place = |base, second| self.entry.reset(base..base + len, backing.kind(), second);
         self.backing.store(backing as usize, Relaxed);
+        if backing.kind() == Kind::Pinned {
+            pinned::check_support()?;
+        }
         match backing {
             Backing::Plain => {
-                place(OsMapping::anonymous(len)?.keep(), 0);
+                place(plain::obtain(len)?.keep(), 0);
                 Kind::Plain.counters().reserved.add(len);
             }
             Backing::Pinned => {
@@ -166,15 +175,13 @@ impl Segment {
                 pinned::within_limit(len, || {
                     let twin = Twin::lasting(len)?;
                     // SAFETY: the view is unregistered before it is unmapped.
-                    let on_device =
-                        unsafe { session.register(twin.drivers.range().start, len, true)? };
+                    let on_device = unsafe { pinned::register(&session, twin.drivers.range())? };
                     place(twin.programs.keep(), twin.drivers.keep());
                     self.entry.set_device(on_device, session.ordinal);
                     Ok(())
                 })?;
             }
             Backing::TwinHeap => {
-                driver::absence().map_or(Ok(()), Err)?;
                 let twin = pinned::within_limit(len, || Twin::with_private_view(len))?;
                 place(twin.programs.keep(), twin.drivers.keep());
                 return Ok(twin.private);
@@ -212,8 +219,8 @@ impl Segment {
         }
         SEGMENTS.lock().in_use.remove(self);
         // The system may hand the address out again at once, so it leaves the map first.
-        registry::remove_segment(&self.entry);
-        drop(self.take_private_view());
+        self.leave_map(self.entry.range());
+        self.unmap_other_views();
         let allocation = self.allocation.load(Relaxed);
         // SAFETY: the segment owns this memory, which nothing uses or can find any more.
         let freed = unsafe {
@@ -233,6 +240,77 @@ impl Segment {
         }
         SEGMENTS.lock().spare.push_front(self);
         Ok(())
+    }
+
+    fn leave_map(&self, range: Range<usize>) {
+        huge::withdraw(self, range.clone());
+        registry::remove_segment(range);
+    }
+
+    /// Adds `more` bytes, which are whole chunks, to a plain segment if the room above it is free. Only
+    /// the holder of the heap's lock on its pages changes a segment's length.
+    pub fn extend(&'static self, more: usize) -> Option<()> {
+        let old = self.entry.range();
+        let added =
+            (self.backing() == Backing::Plain).then(|| OsMapping::sparse_at(old.end, more))??;
+        self.entry.set_len(old.len() + more);
+        if registry::enter_segment(&self.entry).is_none() {
+            self.entry.set_len(old.len());
+            return None;
+        }
+        added.keep();
+        Kind::Plain.counters().reserved.add(more);
+        Some(())
+    }
+
+    /// Unmaps a plain segment from the chunk at `end` on.
+    ///
+    /// # Safety
+    /// Nothing uses that part, or will.
+    pub unsafe fn truncate(&self, end: usize) {
+        let old = self.entry.range();
+        self.leave_map(end..old.end);
+        self.entry.set_len(end - old.start);
+        // SAFETY: the part is the segment's, and nothing uses it or can find it any more.
+        drop(unsafe { OsMapping::adopt(end, old.end - end) });
+        refund(Kind::Plain, old.end - end);
+    }
+
+    /// Whether its pages come as they are touched, and may be given back or moved.
+    #[inline]
+    pub fn is_pageable(&self) -> bool {
+        match self.backing() {
+            Backing::Plain => true,
+            Backing::TwinHeap => self.is_demoted() || !self.has_registered_view(),
+            _ => false,
+        }
+    }
+
+    /// Gives the pages of `range` back if the segment is pageable, and says whether they now read as
+    /// zeros. Those of a twin that a fork has made private may show its file's bytes instead.
+    ///
+    /// # Safety
+    /// The range is in the segment, and its bytes are not needed.
+    pub unsafe fn purge(&self, range: Range<usize>) -> bool {
+        let purge = |advice| {
+            huge::withdraw(self, range.clone());
+            // SAFETY: the caller gives up the range, and the driver holds none of its pages.
+            unsafe { os::purge(range, advice) };
+        };
+        match self.backing() {
+            Backing::Plain => purge(libc::MADV_DONTNEED),
+            // If a fork makes the view private first, the kernel refuses this and zeros are written.
+            Backing::TwinHeap if !self.is_demoted() => {
+                return self.while_unregistered(|| purge(libc::MADV_REMOVE));
+            }
+            Backing::TwinHeap if self.has_private_view() => purge(libc::MADV_REMOVE),
+            Backing::TwinHeap => {
+                purge(libc::MADV_DONTNEED);
+                return false;
+            }
+            _ => return false,
+        }
+        true
     }
 
     #[inline]
@@ -259,7 +337,7 @@ impl Segment {
     /// Whether it counts against the limit of its backing's kind, and need not.
     pub(super) fn is_idle(&self) -> bool {
         match self.is_demoted() {
-            true => self.has_drivers_view(),
+            true => self.is_charged(),
             false => self.used.load(Relaxed) == 0,
         }
     }

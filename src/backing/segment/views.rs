@@ -1,11 +1,12 @@
 //! The life of a twin segment's extra views: the driver's, and the private one that waits for a fork.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::{SEGMENTS, Segment};
+use super::{Backing, SEGMENTS, Segment};
 use crate::backing::os::OsMapping;
-use crate::backing::{limit, pinned};
+use crate::backing::{huge, janitor, limit, pinned, twin};
 use crate::base::sync::Gate;
 use crate::base::{Kind, wait_until};
 use crate::driver::{self, Refusal, Session};
@@ -21,11 +22,18 @@ const BUSY: usize = 3;
 /// The copies that may be using the driver's view of the heap's twins. A fork waits for them.
 pub(in crate::backing) static LEASES: Gate = Gate::new();
 
-/// The driver's view counts against the pinned limit until it is gone.
 pub(super) struct Views {
     state: AtomicUsize,
+    /// Where the driver's view is mapped, or 0. Once the driver is done with it, it still reaches the file.
+    file: AtomicUsize,
+    /// How many of the file's first bytes have yet to be emptied since a fork made the segment private.
+    pub(super) stranded: AtomicUsize,
+    /// The counter of the children that may show those bytes.
+    pub(super) children: AtomicUsize,
+    /// Whether it counts against the pinned limit: while the driver may use it, or bytes are stranded.
+    charged: AtomicBool,
     /// The private view's address; 0 if there is none, or once it has been used.
-    private: AtomicUsize,
+    pub(super) private: AtomicUsize,
     /// Set if the private view could not be moved, or if other code has registered the program's.
     stays_shared: AtomicBool,
     /// How many [`KeptShared`] there are.
@@ -53,10 +61,17 @@ impl Drop for KeptShared {
 /// Unpins the twins that a fork has made plain.
 pub(in crate::backing) fn unregister_forked() {
     let next = || {
-        let claim = |segment: &&Segment| segment.is_demoted() && segment.claim_from(REGISTERED);
-        SEGMENTS.lock().in_use.iter().find(claim)
+        let claim = |segment: &'static Segment| {
+            let mut states = [REGISTERED, UNREGISTERED].into_iter();
+            Some((
+                segment,
+                states.find(|&it| segment.is_demoted() && segment.claim_from(it))?,
+            ))
+        };
+        SEGMENTS.lock().in_use.iter().find_map(claim)
     };
-    while next().is_some_and(|segment| segment.close(REGISTERED).is_ok()) {}
+    while next().is_some_and(|(segment, state)| segment.close(state).is_ok()) {}
+    super::empty_forked_files();
 }
 
 impl Segment {
@@ -67,6 +82,8 @@ impl Segment {
             .private
             .store(private.map_or(0, OsMapping::keep), Relaxed);
         self.views.stays_shared.store(false, Relaxed);
+        self.views.file.store(self.entry.driver_view(), Relaxed);
+        self.views.charged.store(true, Relaxed);
         self.unclaim(if is_registered {
             REGISTERED
         } else {
@@ -78,6 +95,52 @@ impl Segment {
         self.views.state.load(Relaxed) != GONE
     }
 
+    pub(super) fn is_charged(&self) -> bool {
+        self.views.charged.load(Relaxed)
+    }
+
+    /// With the list of segments locked, or once it has left that.
+    pub(super) fn update_charge(&self) {
+        let is_due = self.has_drivers_view() || self.views.stranded.load(Relaxed) > 0;
+        match (self.views.charged.swap(is_due, Relaxed), is_due) {
+            (true, false) => limit::refund(Kind::Pinned, self.len()),
+            (false, true) => Kind::Pinned.counters().reserved.add(self.len()),
+            _ => {}
+        }
+    }
+
+    pub(super) fn file_view(&self) -> Range<usize> {
+        match self.views.file.load(Relaxed) {
+            0 => 0..0,
+            base => base..base + self.len(),
+        }
+    }
+
+    /// Gives a new twin of the heap's all its pages. That is much quicker than faulting them in.
+    pub fn populate(&self) {
+        if self.backing() == Backing::TwinHeap {
+            self.populate_through(self.entry.range());
+        }
+    }
+
+    fn populate_through(&self, view: Range<usize>) {
+        // Or the program's view would map the huge pages in small pieces.
+        huge::expect_dense(self.entry.range().start, self.len());
+        // SAFETY: the segment is in use, and no fork unmaps the parent's views.
+        unsafe { twin::populate(view) };
+    }
+
+    /// Runs `change` unless the driver has the pages, or is being given them. Says whether it did.
+    pub(super) fn while_unregistered(&self, change: impl FnOnce()) -> bool {
+        let done = self.claim_from(UNREGISTERED).then(change);
+        done.inspect(|()| self.unclaim(UNREGISTERED)).is_some()
+    }
+
+    pub(super) fn is_registered(&self) -> bool {
+        self.views.state.load(Relaxed) == REGISTERED
+    }
+
+    /// Whether it is registered, or may be about to be.
     pub(super) fn has_registered_view(&self) -> bool {
         self.views.state.load(Relaxed) >= REGISTERED
     }
@@ -97,19 +160,24 @@ impl Segment {
             return self.unclaim(state);
         }
         let registered = Session::open().and_then(|session| {
+            pinned::check_support()?;
+            // The program may have protected pages of its own view by now.
+            self.populate_through(self.file_view());
             // SAFETY: the view is unregistered before it is unmapped.
-            let on_device =
-                unsafe { session.register(self.entry.driver_view(), self.len(), true)? };
+            let on_device = unsafe { pinned::register(&session, self.entry.driver_range())? };
             self.entry.set_device(on_device, session.ordinal);
             Ok(())
         });
         match registered {
-            Ok(()) => self.unclaim(REGISTERED),
+            Ok(()) => {
+                self.unclaim(REGISTERED);
+                janitor::start();
+            }
             Err(refusal) => {
                 refusal.fall_back(Kind::Pinned);
                 let _list = SEGMENTS.lock();
                 self.demote();
-                self.unmap_drivers_view();
+                self.retire_drivers_view();
             }
         }
     }
@@ -154,24 +222,38 @@ impl Segment {
                 .inspect_err(|_| self.unclaim(claimed))?;
         }
         let _list = SEGMENTS.lock();
-        self.unmap_drivers_view();
+        self.retire_drivers_view();
         Ok(())
     }
 
     /// With the list of segments locked, so that a fork sees all of this or none.
-    fn unmap_drivers_view(&self) {
-        // SAFETY: the caller has claimed the view, which is not registered.
-        let _unmapped_last = unsafe { OsMapping::adopt(self.entry.driver_view(), self.len()) };
-        self.forget_drivers_view();
+    fn retire_drivers_view(&self) {
+        registry::remove_driver_view(&self.entry);
+        self.views.state.store(GONE, Release);
+        self.update_charge();
     }
 
-    /// Notes that the driver's view is not mapped, as in a forked child.
-    pub(in crate::backing) fn forget_drivers_view(&self) {
-        if self.has_drivers_view() {
-            registry::remove_driver_view(&self.entry);
-            limit::refund(Kind::Pinned, self.len());
-            self.views.state.store(GONE, Release);
-        }
+    /// In a forked child, where the driver's view is not mapped and the file is the parent's.
+    pub(in crate::backing) fn forget_file(&self) {
+        self.views.file.store(0, Relaxed);
+        self.retire_drivers_view();
+        self.unmap_other_views();
+    }
+
+    /// Unmaps all but the program's view, once the driver's has been retired.
+    pub(super) fn unmap_other_views(&self) {
+        drop(self.take_private_view());
+        let file = self.file_view();
+        self.views.file.store(0, Relaxed);
+        // SAFETY: the view is the segment's, is not registered, and can no longer be found.
+        drop(unsafe { OsMapping::adopt(file.start, file.len()) });
+        self.views.stranded.store(0, Relaxed);
+        self.update_charge();
+    }
+
+    /// Whether a fork has put the private view in place of the program's.
+    pub fn is_made_private(&self) -> bool {
+        self.backing() == Backing::TwinHeap && !self.has_private_view()
     }
 
     /// Whether this is a twin of the heap's that no fork has made private.
@@ -202,12 +284,15 @@ impl Segment {
             return self.keep_shared();
         }
         self.demote();
+        self.views.stranded.store(self.len(), Relaxed);
         if self.claim_from(UNREGISTERED) {
-            self.unmap_drivers_view();
+            self.retire_drivers_view();
         }
+        self.update_charge();
+        self.empty_file_before_fork();
     }
 
-    pub(in crate::backing) fn take_private_view(&self) -> Option<OsMapping> {
+    fn take_private_view(&self) -> Option<OsMapping> {
         let base = self.views.private.swap(0, Relaxed);
         // SAFETY: the swap gives the view to one caller.
         (base != 0).then(|| unsafe { OsMapping::adopt(base, self.len()) })

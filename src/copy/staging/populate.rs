@@ -19,18 +19,16 @@ fn huge_pages_in(address: usize, len: usize) -> Range<usize> {
     address.next_multiple_of(HUGE_PAGE)..(address + len) / HUGE_PAGE * HUGE_PAGE
 }
 
-/// Page faults are most of the cost of filling a new `Vec` from another allocator.
+/// Page faults are most of the cost of filling a new `Vec`, from any allocator.
 pub(crate) fn ask_for_huge_pages(address: usize, len: usize) {
-    let pages = huge_pages_in(address, len);
-    if !pages.is_empty() && !backing::is_ours(pages.start) {
-        let start = ptr::without_provenance_mut(pages.start);
-        // SAFETY: this advice changes no contents.
-        unsafe { libc::madvise(start, pages.len(), libc::MADV_HUGEPAGE) };
-    }
+    backing::expect_dense(address, len);
 }
 
 /// Faults in the `len` bytes at `address` if they look untouched. It changes no contents.
 pub(super) fn if_fresh(address: usize, len: usize) {
+    if backing::is_ours(address) {
+        backing::expect_dense(address, len);
+    }
     if len < THRESHOLD || is_resident(address + len / 2) {
         return;
     }

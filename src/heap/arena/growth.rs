@@ -4,19 +4,21 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Arena, Intent};
-use crate::backing::{Backing, Segment, janitor, os, release};
+use crate::backing::{Backing, Segment, for_each_segment, janitor, os, release};
+use crate::base::sync::Guard;
 use crate::config::{Key, settings};
 use crate::driver::{self, Advice, Refusal, Session};
-use crate::heap::marks;
 use crate::heap::pages::{Fit, Pages, SHARED_SEGMENT_MAX};
 use crate::heap::shard::CACHED_SPAN_MAX;
 use crate::heap::span::Span;
-use crate::registry::{self, CHUNK};
+use crate::heap::{density, marks};
+use crate::registry::{self, CHUNK, PAGE};
 
 /// A multiple of every page size that Linux uses.
 const SEGMENT_UNIT: usize = 64 << 10;
-/// Plain segments cost only address space, and blocks merge and grow only within one.
-const PLAIN_SEGMENT: usize = 1 << 30;
+/// A longer plain block gets a segment of its own, in which it can grow for good, and which is
+/// unmapped after it.
+const SHARED_PLAIN_MAX: usize = 64 << 20;
 
 impl Arena {
     /// Takes a span that the free pages do not have, and enters it in the page map.
@@ -37,7 +39,7 @@ impl Arena {
         let found_more = match self.0 {
             Backing::Plain => false,
             Backing::Managed => Self::free_advised(),
-            _ => self.pin_reserve(),
+            _ => self.recycle_forked() || self.pin_reserve(),
         };
         if let Some(span) = found_more.then(|| search(Fit::Good)).flatten() {
             return Ok(span);
@@ -46,16 +48,35 @@ impl Arena {
             .filter(|&least| least <= isize::MAX as usize)
             .ok_or(Refusal::NO_RECORDS)?
             .next_multiple_of(SEGMENT_UNIT);
-        if self == Self::PLAIN && len > SHARED_SEGMENT_MAX {
-            // They are too small for what the program does now, and may be resident.
-            self.release_vacant(|_, _| true);
+        let is_shared = self == Self::PLAIN && len <= SHARED_PLAIN_MAX;
+        if is_shared && let Some(span) = self.take_from_top(len, align) {
+            return Ok(span);
         }
+        if len > SHARED_PLAIN_MAX {
+            // What is free is too small for what the program does now, and may be resident.
+            self.release_vacant(|pages, span| !span.needs_driver() && !pages.is_reserve(span));
+            self.purge(len);
+        }
+        // Once a GPU is in use, twins are likely to be registered. Half of a doubled block may not be.
+        let populate =
+            driver::is_started() && (intent != Intent::Growing || len <= SHARED_PLAIN_MAX);
         let from_new = |size| {
-            self.add_segment(size, len > CACHED_SPAN_MAX, |pages, span| {
+            self.add_segment(size, populate, |pages, span| {
+                if is_shared {
+                    pages.growing = span.segment.get();
+                }
                 pages.carve(span, len, align)
             })
         };
         let mut size = self.segment_size(least, intent);
+        if len <= CACHED_SPAN_MAX
+            && let Some(span) = self
+                .pages()
+                .lock()
+                .take_from_vacant(len, align, least..=size)
+        {
+            return Ok(span);
+        }
         let refusal = loop {
             match from_new(size) {
                 Err(refusal) if refusal.is_shortage() && size > least => {
@@ -78,21 +99,46 @@ impl Arena {
         from_new(least)
     }
 
+    /// Makes twins again of the empty, registered ones that a fork made plain. Says whether it made any.
+    fn recycle_forked(self) -> bool {
+        let is_left_over = |_: &Pages, span: &Span| span.is_demoted() && span.needs_driver();
+        let (mut vacant, mut any) = (self.pages().lock().take_vacant(is_left_over), false);
+        while let Some(span) = vacant.pop_front() {
+            // SAFETY: the segment holds no block, and is in no list.
+            (span.segment.get()).inspect(|segment| unsafe { segment.share_again() });
+            if !span.is_demoted() {
+                span.set_dirty(span.range());
+                any = true;
+            }
+            self.pages().lock().restore(span);
+        }
+        any
+    }
+
+    fn take_from_top(self, len: usize, align: usize) -> Option<&'static Span> {
+        let (mut pages, padded) = (self.pages().lock(), len.checked_add(align - PAGE)?);
+        let segment = pages.growing.filter(|_| align <= CHUNK)?;
+        let top = pages.extend(segment, padded)?;
+        pages.carve(top, len, align)
+    }
+
     fn segment_size(self, least: usize, intent: Intent) -> usize {
-        let held = self.pages().lock().size;
-        let (usual, room_to_grow) = match self.0 {
-            Backing::Plain => (PLAIN_SEGMENT.min(os::address_space() / 32), least),
-            // So that about 3% at most is held ahead of need.
-            _ => ((held / 32).clamp(CHUNK, SHARED_SEGMENT_MAX), least / 4),
-        };
+        if self == Self::PLAIN {
+            return least.next_multiple_of(CHUNK);
+        }
+        let mut held = 0;
+        for_each_segment(|segment| {
+            if segment.backing() == self.0 && !segment.is_demoted() {
+                held += segment.len();
+            }
+        });
+        // So that about 3% at most is held ahead of need.
+        let usual = (held / 32).clamp(CHUNK, SHARED_SEGMENT_MAX) / CHUNK * CHUNK;
         let wanted = match intent {
-            Intent::Growing => least.saturating_add(room_to_grow).min(isize::MAX as usize),
+            Intent::Growing => least.saturating_add(least / 4).min(isize::MAX as usize),
             _ => least,
         };
-        let usual = usual / CHUNK * CHUNK;
-        if self == Self::PLAIN {
-            wanted.max(usual).next_multiple_of(CHUNK)
-        } else if usual % least <= usual / 16 && wanted <= usual {
+        if usual % least <= usual / 16 && wanted <= usual {
             usual
         } else {
             // Whole blocks of this size, so that a run of them leaves nothing over.
@@ -106,13 +152,15 @@ impl Arena {
     fn add_segment<T>(
         self,
         size: usize,
-        for_large: bool,
+        populate: bool,
         first: impl FnOnce(&mut Pages, &'static Span) -> Option<T>,
     ) -> Result<T, Refusal> {
         let segment = Segment::obtain(self.0, size)?;
-        segment.for_large.store(for_large, Relaxed);
+        if populate {
+            segment.populate();
+        }
         if self != Self::PLAIN {
-            janitor::start();
+            janitor::summon();
         }
         let mut pages = self.pages().lock();
         let Some(span) = pages.adopt(segment) else {
@@ -124,15 +172,20 @@ impl Arena {
         first(&mut pages, span).ok_or(Refusal::NO_RECORDS)
     }
 
-    /// Pins `CUHEAP_RESERVE` in this arena, once in the process, and says whether it did.
+    /// Pins `CUHEAP_RESERVE` in this arena, and says whether it did. That is done once in the
+    /// process, and again if a fork has made it plain.
     pub fn pin_reserve(self) -> bool {
         static DONE: AtomicBool = AtomicBool::new(false);
         let size = settings().reserve().next_multiple_of(SEGMENT_UNIT);
-        if size == 0 || DONE.swap(true, Relaxed) {
+        let is_lost = || {
+            let lost = self.pages().lock().reserve.take_if(|it| it.is_demoted());
+            lost.is_some_and(Segment::is_made_private) && driver::usable()
+        };
+        if size == 0 || DONE.swap(true, Relaxed) && !is_lost() {
             return false;
         }
         settings().fix(Key::Reserve);
-        let added = self.add_segment(size, false, |pages, span| {
+        let added = self.add_segment(size, true, |pages, span| {
             pages.reserve = span.segment.get();
             Some(())
         });
@@ -187,22 +240,44 @@ impl Arena {
         });
     }
 
-    /// Gives at least `bytes` of free plain memory back to the system, if there is so much.
-    pub fn purge(mut bytes: usize) {
-        let pages = Self::PLAIN.pages();
+    /// Gives at least `bytes` of free pageable memory back to the system, if there is so much.
+    /// Says how many of them were dense.
+    pub fn purge(self, mut bytes: usize) -> usize {
+        let mut dense = 0;
         while bytes > 0 {
-            let Some(span) = pages.lock().take_dirty(bytes) else {
-                return;
+            let Some(span) = self.pages().lock().take_dirty(self.0, bytes) else {
+                break;
             };
-            bytes = bytes.saturating_sub(span.dirty().len());
-            // To the end of the huge page, which is resident though it was never handed out.
+            // To the end of the chunk, which a huge page makes resident though it was never handed out.
             let (dirty, range) = (span.dirty(), span.range());
             let start = (dirty.start / CHUNK * CHUNK).max(range.start);
+            let whole = start..dirty.end.next_multiple_of(CHUNK).min(range.end);
+            if dirty.len() >= CHUNK && os::is_dense(dirty.clone()) {
+                dense += dirty.len();
+            }
             // SAFETY: the span is free, and is in no list.
-            unsafe { os::purge(start..dirty.end.next_multiple_of(CHUNK).min(range.end)) };
-            let mut pages = pages.lock();
-            span.set_dirty(0..0);
-            pages.restore(span);
+            let is_zeroed = (span.segment.get()).is_some_and(|it| unsafe { it.purge(whole) });
+            bytes = bytes.saturating_sub(dirty.len());
+            let mut pages = self.pages().lock();
+            // A demoted span serves no more blocks, so nothing counts on its zeros.
+            if is_zeroed || span.is_demoted() {
+                span.set_dirty(0..0);
+            }
+            let merged = pages.restore(span);
+            pages.trim_segment(merged);
+        }
+        dense
+    }
+
+    /// Sees to it that the idle memory beyond the allowance goes back: by the janitor, or else now.
+    #[inline]
+    pub(super) fn limit_idle(self, pages: Guard<'_, Pages>) {
+        let excess = pages.allowance.excess(pages.dirty);
+        drop(pages);
+        if excess > 0 && matches!(self.0, Backing::Plain | Backing::TwinHeap) && !janitor::summon()
+        {
+            self.pages().lock().allowance.purged.add(excess);
+            density::on_early_purge(self.purge(excess));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! All the memory of one backing: allocating, freeing and resizing its blocks.
 
 mod growth;
+mod slabs;
 
 use std::alloc::Layout;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -8,11 +9,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crossbeam::utils::CachePadded;
 
 use super::class::Class;
-use super::marks;
 use super::pages::{Fit, Pages};
 use super::shard::{CACHED_SPAN_MAX, Shard};
 use super::span::Span;
-use crate::backing::{Backing, janitor, os};
+use super::{density, marks};
+use crate::backing::{Backing, Segment, janitor};
 use crate::base::Kind;
 use crate::base::list::List;
 use crate::base::sync::Lock;
@@ -21,10 +22,8 @@ use crate::registry::{self, CHUNK, PAGE};
 
 /// Threads beyond this many share shards.
 pub(super) const SHARDS: usize = 128;
-/// Above this, plain memory is zeroed by giving its pages back, in case it is used sparsely.
-const ZERO_BY_PURGING: usize = 64 << 20;
-/// This much idle plain memory is worth a thread to give it back.
-const WORTH_A_JANITOR: usize = 16 << 20;
+/// What all shards together may keep while the heap grows.
+const HOARDED_MAX: usize = 4 << 20;
 
 /// No shard from this number on has ever been used. It grows under the lock on the list of threads.
 pub(super) static SHARDS_USED: AtomicUsize = AtomicUsize::new(1);
@@ -35,12 +34,15 @@ pub(super) static SHARD_USERS: [AtomicUsize; SHARDS] = [const { AtomicUsize::new
 struct ArenaState {
     pages: CachePadded<Lock<Pages>>,
     shards: [CachePadded<Lock<Shard>>; SHARDS],
+    /// The bytes that resident memory has had no room for.
+    missed: AtomicUsize,
 }
 
 static ARENAS: [ArenaState; Backing::ALL.len()] = [const {
     ArenaState {
         pages: CachePadded::new(Lock::new(Pages::new())),
         shards: [const { CachePadded::new(Lock::new(Shard::new())) }; SHARDS],
+        missed: AtomicUsize::new(0),
     }
 }; Backing::ALL.len()];
 
@@ -102,75 +104,26 @@ impl Arena {
         Ok(block[0])
     }
 
-    /// Puts at least one block in `out`, in rising order, and gives their number.
-    #[inline]
-    pub fn take_blocks(self, class: Class, shard: u8, out: &mut [usize]) -> Result<usize, Refusal> {
-        match self.shard(shard).lock().take_blocks(class, out) {
-            0 => {}
-            taken => return Ok(taken),
-        }
-        self.take_from_new_slab(class, shard, out)
-    }
-
-    #[inline(never)]
-    fn take_from_new_slab(
-        self,
-        class: Class,
-        owner: u8,
-        out: &mut [usize],
-    ) -> Result<usize, Refusal> {
-        let (len, align) = (class.layout().slab_len, class.layout().slab_align());
-        let mut shard = self.shard(owner).lock();
-        let slab = match shard.reuse(len, 0, align) {
-            Some(span) => span,
-            None => {
-                let count = shard.plan_fetch(len);
-                let hoards = shard.has_extra();
-                drop(shard);
-                if hoards {
-                    janitor::start();
-                }
-                let mut spans = self.take_spans(len, align, Fit::Resident, count);
-                if spans.first().is_none() {
-                    if let Some(taken) = self.take_from_orphans(class, out) {
-                        return Ok(taken);
-                    }
-                    self.gather_idle(owner);
-                    spans = self.take_spans(len, align, Fit::Good, count);
-                }
-                let first = spans.pop_front();
-                let first =
-                    first.map_or_else(|| self.grow(len, align, Intent::Uninitialised), Ok)?;
-                shard = self.shard(owner).lock();
-                while let Some(span) = spans.last() {
-                    spans.remove(span);
-                    shard.keep(span);
-                }
-                first
-            }
-        };
-        slab.open_slab(class, owner);
-        shard.slabs[class.index()].push_front(slab);
-        Ok(shard.take_blocks(class, out))
-    }
-
     /// The shards whose threads have ended.
     fn orphans(self) -> impl Iterator<Item = &'static Lock<Shard>> {
         let shards = self.shards().zip(&SHARD_USERS);
         shards.filter_map(|(shard, users)| (users.load(Relaxed) == 0).then_some(shard))
     }
 
-    fn take_from_orphans(self, class: Class, out: &mut [usize]) -> Option<usize> {
-        let mut taken = self
-            .orphans()
-            .map(|shard| shard.lock().take_blocks(class, out));
-        taken.find(|&taken| taken > 0)
-    }
-
-    /// Before the heap grows, takes back what the calling thread and ended ones hoard.
-    fn gather_idle(self, shard: u8) {
+    /// Before the heap grows by `len`, takes back what the calling thread and ended ones hoard, and
+    /// for each chunk of growth what all others do.
+    fn gather_idle(self, shard: u8, len: usize) {
         let spans = self.shard(shard).lock().give_up_extra();
         self.give(spans);
+        let missed = ARENAS[self.0 as usize].missed.fetch_add(len, Relaxed);
+        if missed % CHUNK + len >= CHUNK {
+            for shard in self.shards() {
+                let spans = shard
+                    .lock()
+                    .shrink_to(HOARDED_MAX / SHARDS_USED.load(Relaxed));
+                self.give(spans);
+            }
+        }
         for orphan in self.orphans() {
             let spans = orphan.lock().shrink_to(0);
             self.give(spans);
@@ -213,14 +166,19 @@ impl Arena {
         let span = match reused.flatten() {
             Some(span) => span,
             None => {
+                janitor::stand_in();
                 let span = self.take_large(len, align, intent, shard)?;
+                if intent != Intent::Zeroed {
+                    density::on_new_block(span);
+                }
                 self.count_live(shard, span.len.get(), 0);
                 span
             }
         };
         span.open_large();
         if intent == Intent::Zeroed {
-            self.zero(span, layout.size());
+            // SAFETY: the span was just taken.
+            unsafe { density::zero(span, layout.size()) };
         }
         Ok(span.base())
     }
@@ -232,7 +190,7 @@ impl Arena {
         intent: Intent,
         shard: u8,
     ) -> Result<&'static Span, Refusal> {
-        // Plain segments are so large that a growing block soon reaches open space by itself.
+        // Plain segments grow, so a growing block soon reaches open space by itself.
         if intent == Intent::Growing && self != Self::PLAIN {
             let roomy = self.pages().lock().take_with_room(len, align);
             if let Some(span) = roomy {
@@ -242,58 +200,15 @@ impl Arena {
         }
         let take = |fit| self.take_spans(len, align, fit, 1).first();
         let span = take(Fit::Resident).or_else(|| {
-            self.gather_idle(shard);
+            self.gather_idle(shard, len);
             take(Fit::Resident).or_else(|| take(Fit::Good))
         });
         span.map_or_else(|| self.grow(len, align, intent), Ok)
     }
 
-    /// Touches only the pages that have been used before.
-    fn zero(self, span: &Span, size: usize) {
-        let dirty = span.dirty();
-        let len = dirty
-            .end
-            .min(span.base() + size)
-            .saturating_sub(dirty.start);
-        // SAFETY: the range is in a block that is not handed out yet.
-        unsafe {
-            if self == Self::PLAIN && len > ZERO_BY_PURGING {
-                os::purge(dirty);
-            } else {
-                (dirty.start as *mut u8).write_bytes(0, len);
-            }
-        }
-    }
-
     fn count_live(self, shard: u8, more: usize, less: usize) {
         let mut shard = self.shard(shard).lock();
         shard.live = shard.live.wrapping_add(more).wrapping_sub(less);
-    }
-
-    /// Frees small blocks of this arena and one class, with one lock for each shard that owns any.
-    ///
-    /// # Safety
-    /// The blocks are allocated and unmarked, and are not used again.
-    pub unsafe fn put_blocks(self, class: Class, mut blocks: &mut [usize]) {
-        while let Some(&first) = blocks.first() {
-            // SAFETY: the block is small, and is still allocated.
-            let owner = unsafe { Span::slab_at(first) }.owner.get();
-            let (mut shard, mut next, mut others) = (self.shard(owner).lock(), 0, 0);
-            while let Some(&addr) = blocks.get(next) {
-                // SAFETY: the blocks from `next` on are small, and are still allocated.
-                let slab = unsafe { Span::slab_at(addr) };
-                if slab.owner.get() == owner {
-                    next += shard.put_blocks(class, slab, &blocks[next..]);
-                } else {
-                    blocks[others] = addr;
-                    (next, others) = (next + 1, others + 1);
-                }
-            }
-            let overflow = shard.overflow();
-            drop(shard);
-            overflow.into_iter().for_each(|spans| self.give(spans));
-            blocks = &mut blocks[..others];
-        }
     }
 
     /// Frees any block, past any thread's cache. It never calls the driver.
@@ -342,11 +257,20 @@ impl Arena {
         while let Some(span) = spans.pop_front() {
             pages.give(span);
         }
-        let idle = pages.dirty;
-        drop(pages);
-        if idle >= WORTH_A_JANITOR {
-            janitor::start();
-        }
+        self.limit_idle(pages);
+    }
+
+    /// Whether a large block should move rather than shrink to `size`, because it would keep a segment
+    /// that was made for it, and whose rest cannot be given back.
+    pub fn would_strand(span: &Span, size: usize) -> bool {
+        let is_made_for_it = |segment: &Segment| {
+            let is_mostly_left =
+                size < segment.len() / 4 * 3 && span.len.get() >= segment.len() / 2;
+            segment.for_large.load(Relaxed) && (is_mostly_left || size <= CACHED_SPAN_MAX)
+        };
+        Self::of(span) != Self::PLAIN
+            && size + CACHED_SPAN_MAX <= span.len.get()
+            && span.segment.get().is_some_and(is_made_for_it)
     }
 
     /// Gives a live block the layout `new` where it lies, if that can be done. `shrinks` says that
@@ -361,14 +285,16 @@ impl Arena {
         if span.class.get().is_none() && !suits {
             let arena = Self::of(span);
             let mut pages = arena.pages().lock();
-            let moves = arena != Self::PLAIN && pages.has_better_room(span, len);
+            // A forked twin's file is emptied by the page map, which a resize would change meanwhile.
+            let moves =
+                arena != Self::PLAIN && (span.is_demoted() || pages.has_better_room(span, len));
             if moves || pages.resize(span, len).is_none() {
                 return false;
             }
-            drop(pages);
+            arena.limit_idle(pages);
             arena.count_live(shard, span.len.get(), old_len);
-            if old_len.saturating_sub(len) >= WORTH_A_JANITOR {
-                janitor::start();
+            if len > old_len {
+                density::on_growth(addr..addr + old_len, span.range());
             }
         }
         if marked && shrinks {

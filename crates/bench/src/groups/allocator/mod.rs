@@ -5,7 +5,7 @@ pub mod workloads;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Result, ensure};
-use cuheap::{Kind, Policy};
+use cuheap::{Kind, Policy, Queue};
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +48,12 @@ struct Line {
 }
 
 pub fn measure(worker: &Worker, workload: usize, threads: usize) -> Result<()> {
+    let is_pinned =
+        worker.allocator == Allocator::Heap && cuheap::settings().policy() == Policy::Pinned;
+    // Until a program uses a GPU, its twins get their pages only as they are touched.
+    let before = memory::held()?;
+    let _queue = is_pinned.then(|| Queue::open(0)).transpose()?;
+    let for_driver = memory::held()?.saturating_sub(before);
     let work = &(WORKLOADS[workload].prepare)(threads);
     let checksum = &AtomicU64::new(0);
     let round = on_threads(threads, |thread| {
@@ -57,20 +63,19 @@ pub fn measure(worker: &Worker, workload: usize, threads: usize) -> Result<()> {
             Ok(())
         }
     })?;
-    let bytes =
-        if worker.allocator == Allocator::Heap && cuheap::settings().policy() == Policy::Pinned {
-            let pinned = cuheap::stats().kind(Kind::Pinned);
-            ensure!(
-                pinned.peak > 0 && pinned.fallbacks == 0,
-                "the heap was not all pinned:\n{}",
-                cuheap::stats()
-            );
-            // The resident peak could count a twin's pages twice. Pinned segments are wholly
-            // resident, so those already returned can be added back.
-            memory::held()? + (pinned.peak_reserved - pinned.reserved)
-        } else {
-            memory::peak_resident()?
-        };
+    let bytes = if is_pinned {
+        let pinned = cuheap::stats().kind(Kind::Pinned);
+        ensure!(
+            pinned.peak > 0 && pinned.fallbacks == 0,
+            "the heap was not all pinned:\n{}",
+            cuheap::stats()
+        );
+        // The resident peak could count a twin's pages twice. Pinned segments are wholly resident
+        // when they are new, so those already returned can be added back.
+        (memory::held()? + (pinned.peak_reserved - pinned.reserved)).saturating_sub(for_driver)
+    } else {
+        memory::peak_resident()?
+    };
     worker.send(&Usage {
         seconds: round.all,
         bytes: bytes as f64,
@@ -112,12 +117,12 @@ pub fn run(runner: &mut Runner) -> Report {
 fn run_line(runner: &mut Runner, name: String, task: Task) -> Option<Line> {
     let mut usage: Vec<Usage> = Vec::new();
     for (entrant, (_, allocator)) in ENTRANTS.into_iter().enumerate() {
-        // A driver that is loaded and never used would only add to everyone's memory.
-        let job = Job::new(allocator, task).without_driver();
+        let job = Job::new(allocator, task);
         let job = if entrant == PINNED {
             job.pinned().with("CUHEAP_MIN_SIZE", "0")
         } else {
-            job
+            // A driver that is loaded and never used would only add to everyone's memory.
+            job.without_driver()
         };
         usage.extend(runner.run::<_, Usage>(job));
     }

@@ -1,27 +1,26 @@
 //! An arena's free pages: best fit from lists by size, with splitting and merging.
 
+mod search;
+mod top;
+
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::allowance::Allowance;
 use super::shard::CACHED_SPAN_MAX;
 use super::span::Span;
 use crate::backing::{Backing, Segment};
 use crate::base::list::List;
 use crate::registry::meta::Zeroed;
-use crate::registry::{self, PAGE};
+use crate::registry::{self, CHUNK, PAGE};
+
+pub(super) use search::{Fit, SHARED_SEGMENT_MAX};
 
 const LISTS: usize = 256;
-/// How far down one list an ordinary search looks.
-const PATIENCE: usize = 12;
-/// A larger segment that costs memory was made for one block. Small tenants would keep it from
-/// being released, so it takes only blocks of an eighth of its size or more.
-pub(super) const SHARED_SEGMENT_MAX: usize = 32 << 20;
-/// A growing block is best placed where it can become this many times as long.
-const AMPLE: usize = 16;
 
 /// The sets of free lists, of which the first is searched first. Plain spans are in it if they are
-/// dirty, and so resident already. Others are in it unless their segment was made for a large
-/// block: slabs and cached spans stay out of those, which they would fragment.
+/// dirty, and so resident already. Others are in it unless their segment's first block was large.
+/// The two sorts keep apart: small ones would fragment a segment, and large ones would crowd them out.
 const FIRST: usize = 0;
 const SECOND: usize = 1;
 /// In segments that have turned plain. They are never used, and wait for the segment to empty.
@@ -49,16 +48,6 @@ impl FreeLists {
     }
 }
 
-/// How hard a search tries.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fit {
-    /// Only pages that cost no fault.
-    Resident,
-    Good,
-    /// Anything at all, because no new segment can be had.
-    Any,
-}
-
 pub(super) struct Pages {
     sets: [FreeLists; 3],
     spare: List<Span>,
@@ -66,8 +55,9 @@ pub(super) struct Pages {
     pub dirty: usize,
     /// The least that `dirty` has been since the janitor's last round: what nobody needed.
     pub unneeded: usize,
-    /// The bytes in this arena's segments.
-    pub size: usize,
+    pub allowance: Allowance,
+    /// The plain segment that grows when the free pages have no room.
+    pub growing: Option<&'static Segment>,
     /// The segment that holds `CUHEAP_RESERVE`.
     pub reserve: Option<&'static Segment>,
 }
@@ -84,7 +74,8 @@ impl Pages {
             spare: List::new(),
             dirty: 0,
             unneeded: 0,
-            size: 0,
+            allowance: Allowance::new(),
+            growing: None,
             reserve: None,
         }
     }
@@ -148,8 +139,8 @@ impl Pages {
         self.spare.push_front(upper);
     }
 
-    /// Files a span that is in no list, merged with its free neighbours.
-    pub fn restore(&mut self, mut span: &'static Span) {
+    /// Files a span that is in no list, merged with its free neighbours, and gives the whole.
+    pub fn restore(&mut self, mut span: &'static Span) -> &'static Span {
         if let Some(after) = span.after.get().filter(|after| after.is_free()) {
             self.unfile(after);
             self.merge(span, after);
@@ -160,94 +151,23 @@ impl Pages {
             span = before;
         }
         self.file(span);
+        span
     }
 
     /// Adds a new segment's pages. `None` if there is no room for a record.
     pub fn adopt(&mut self, segment: &'static Segment) -> Option<&'static Span> {
         let span = self.spare.pop_front().or_else(Span::leak)?;
-        span.entry.set_base(segment.entry.range().start);
-        span.len.set(segment.len());
-        span.segment.set(Some(segment));
-        span.backing.set(segment.backing());
+        span.describe(segment, segment.entry.range());
         span.before.set(None);
-        span.after.set(None);
-        // The system's memory comes zeroed, and the driver's does not.
-        let zeroed = segment.backing() != Backing::Managed;
-        span.set_dirty(if zeroed { 0..0 } else { span.range() });
+        join(span, None);
+        segment.for_large.store(false, Relaxed);
         (segment.first_span).store(ptr::from_ref(span) as usize, Relaxed);
-        self.size += segment.len();
         self.file(span);
         Some(span)
     }
 
-    /// Takes `len` bytes at a multiple of `align`.
-    pub fn take(&mut self, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
-        let span = self.find(len, align, fit)?;
-        self.carve(span, len, align)
-    }
-
-    /// As `take`, from the start of a much longer span, so that the block can grow where it lies.
-    pub fn take_with_room(&mut self, len: usize, align: usize) -> Option<&'static Span> {
-        let mut lens = [AMPLE, 4, 2]
-            .into_iter()
-            .map(|times| len.saturating_mul(times));
-        let span = lens.find_map(|room| self.find(room, align, Fit::Resident))?;
-        self.carve(span, len, align)
-    }
-
-    /// Whether a block that is growing by leaps to `len` should move to ample room now, while it is
-    /// short, rather than be copied once it has filled the room that it has.
-    pub fn has_better_room(&mut self, span: &Span, len: usize) -> bool {
-        let (old, ample) = (span.len.get(), len.saturating_mul(AMPLE));
-        let free_after = span.after.get().filter(|after| after.is_free());
-        len >= old + old / 2
-            && old + free_after.map_or(0, |after| after.len.get()) < ample
-            && self.find(ample, PAGE, Fit::Resident).is_some()
-    }
-
-    fn find(&mut self, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
-        let mut sets = [FIRST, SECOND].into_iter();
-        sets.find_map(|set| self.find_in(set, len, align, fit))
-    }
-
-    fn find_in(&mut self, set: usize, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
-        let patience = if fit == Fit::Any {
-            usize::MAX
-        } else {
-            PATIENCE
-        };
-        let mut from = list_for(len);
-        while let Some(index) = self.sets[set].next_filled(from) {
-            for span in self.sets[set].lists[index].iter().take(patience) {
-                if span.is_demoted() {
-                    self.unfile(span);
-                    self.file(span);
-                } else if span.base().next_multiple_of(align).saturating_add(len)
-                    <= span.range().end
-                    && self.suits(span, len, fit)
-                {
-                    return Some(span);
-                }
-            }
-            from = index + 1;
-        }
-        None
-    }
-
-    fn suits(&self, span: &Span, len: usize, fit: Fit) -> bool {
-        match (fit, span.backing.get()) {
-            (Fit::Any, _) | (Fit::Good, Backing::Plain) => true,
-            (_, Backing::Plain) => span.dirty().start == span.base() && span.dirty().len() >= len,
-            _ => {
-                let size = span.segment.get().map_or(0, Segment::len);
-                usize::from(span.filed.get()) == FIRST + 1
-                    || len > CACHED_SPAN_MAX && (size <= SHARED_SEGMENT_MAX || len >= size / 8)
-            }
-        }
-    }
-
     pub fn is_reserve(&self, span: &Span) -> bool {
-        (self.reserve.zip(span.segment.get())).is_some_and(|(a, b)| ptr::eq(a, b))
+        self.reserve.is_some_and(|segment| span.is_in(segment))
     }
 
     /// Takes `len` bytes at a multiple of `align` out of a free span that has them.
@@ -258,6 +178,10 @@ impl Pages {
         align: usize,
     ) -> Option<&'static Span> {
         self.unfile(span);
+        if let Some(segment) = span.segment.get().filter(|_| span.is_whole_segment()) {
+            let is_large = len > CACHED_SPAN_MAX || span.len.get() > SHARED_SEGMENT_MAX;
+            (segment.for_large).store(is_large && !self.is_reserve(span), Relaxed);
+        }
         let start = span.base().next_multiple_of(align);
         if start > span.base() {
             let upper = self.split(span, start);
@@ -272,12 +196,14 @@ impl Pages {
             self.file(rest);
         }
         self.unneeded = self.unneeded.min(self.dirty);
+        (self.allowance).on_take(span.len.get(), span.len.get() - span.dirty().len());
         account(span, span.len.get(), 0);
         Some(span)
     }
 
     /// Takes back a span that has been used.
     pub fn give(&mut self, span: &'static Span) {
+        self.allowance.on_give(span.len.get());
         account(span, 0, span.len.get());
         span.set_dirty(span.range());
         self.restore(span);
@@ -292,12 +218,17 @@ impl Pages {
             span.range().end - PAGE
         } else {
             let more = len - old.len();
-            let fits = |after: &&Span| after.is_free() && after.len.get() >= more;
-            let added = self.carve(span.after.get().filter(fits)?, more, PAGE)?;
+            let free_after = span.after.get().filter(|after| after.is_free());
+            let room = match free_after {
+                Some(after) if after.len.get() >= more => after,
+                _ if free_after.unwrap_or(span).after.get().is_some() => return None,
+                _ => self.extend(span.segment.get()?, more)?,
+            };
+            let added = self.carve(room, more, PAGE)?;
             self.merge(span, added);
             old.end
         };
-        let from = (changed / registry::CHUNK * registry::CHUNK).max(old.start);
+        let from = (changed / CHUNK * CHUNK).max(old.start);
         registry::enter_span(from..span.range().end, &span.entry);
         span.open_large();
         Some(())
@@ -305,13 +236,23 @@ impl Pages {
 
     /// Takes out up to `most` dirty bytes to be purged, from the top of the largest dirty span,
     /// which is what best fit would use last.
-    pub fn take_dirty(&mut self, most: usize) -> Option<&'static Span> {
-        let mut lists = self.sets[FIRST].lists.iter().rev();
-        let span = lists.find_map(List::last)?;
+    pub fn take_dirty(&mut self, backing: Backing, most: usize) -> Option<&'static Span> {
+        let sets = match backing {
+            Backing::Plain => &self.sets[FIRST..=FIRST],
+            Backing::TwinHeap => &self.sets[..],
+            _ => return None,
+        };
+        let lists = sets.iter().rev().flat_map(|set| set.lists.iter().rev());
+        let span = lists.flat_map(List::iter_from_back).find(|span| {
+            let is_kept = self.is_reserve(span) && !span.is_demoted();
+            !span.dirty().is_empty()
+                && !is_kept
+                && span.segment.get().is_some_and(Segment::is_pageable)
+        })?;
         self.unfile(span);
         let dirty = span.dirty();
         // On a chunk, so that the cut breaks no huge page.
-        let cut = dirty.end.saturating_sub(most) / registry::CHUNK * registry::CHUNK;
+        let cut = dirty.end.saturating_sub(most) / CHUNK * CHUNK;
         if cut > dirty.start
             && let Some(upper) = self.split(span, cut)
         {
@@ -329,6 +270,7 @@ impl Pages {
                 for span in self.sets[set].lists[index].iter() {
                     if span.is_whole_segment() && chosen(self, span) {
                         self.unfile(span);
+                        self.growing.take_if(|segment| span.is_in(segment));
                         vacant.push_back(span);
                     }
                 }
@@ -343,7 +285,6 @@ impl Pages {
         if self.is_reserve(span) {
             self.reserve = None;
         }
-        self.size -= span.len.get();
         self.spare.push_front(span);
     }
 
@@ -362,8 +303,10 @@ impl Pages {
 
 fn join(span: &'static Span, after: Option<&'static Span>) {
     span.after.set(after);
-    if let Some(after) = after {
-        after.before.set(Some(span));
+    match (after, span.segment.get()) {
+        (Some(after), _) => after.before.set(Some(span)),
+        (None, Some(segment)) => (segment.last_span).store(ptr::from_ref(span) as usize, Relaxed),
+        (None, None) => {}
     }
 }
 

@@ -1,0 +1,101 @@
+//! The threads of this process, and the CPUs that it may run on.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use super::file::find_line;
+
+/// A count that starts again from 0 in a forked child. The high half holds the process's id.
+pub(super) struct PerProcess(AtomicU64);
+
+impl PerProcess {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    fn count_in(word: u64) -> u32 {
+        match (word >> 32) as u32 == std::process::id() {
+            true => word as u32,
+            false => 0,
+        }
+    }
+
+    fn get(&self) -> u32 {
+        Self::count_in(self.0.load(SeqCst))
+    }
+
+    /// Gives the count from before the change.
+    pub fn change(&self, new: impl Fn(u32) -> u32) -> u32 {
+        let id = u64::from(std::process::id()) << 32;
+        let new = |word| id | u64::from(new(Self::count_in(word)));
+        Self::count_in(self.0.update(SeqCst, SeqCst, new))
+    }
+}
+
+static BEGUN: PerProcess = PerProcess::new();
+static ENDED: PerProcess = PerProcess::new();
+
+/// Runs `body`, the whole life of one of cuheap's threads.
+pub(super) fn as_our_thread(body: impl FnOnce()) {
+    BEGUN.change(|count| count.wrapping_add(1));
+    body();
+    ENDED.change(|count| count.wrapping_add(1));
+}
+
+/// How many live threads are not cuheap's, if `/proc` says. One of cuheap's that is just starting or
+/// ending may be counted too, so the number is never too low.
+pub(crate) fn program_threads() -> Option<usize> {
+    let begun = BEGUN.get();
+    let live = find_line(c"/proc/self/stat", |line| {
+        let mut fields = line.rsplit_once(") ")?.1.split(' ');
+        // A main thread that has ended stays in the count, as a zombie.
+        let main_has_ended = fields.next()? == "Z";
+        (fields.nth(16)?.parse::<usize>().ok()?).checked_sub(main_has_ended.into())
+    })?;
+    let ours_throughout = begun.wrapping_sub(ENDED.get()).cast_signed().max(0);
+    live.checked_sub(ours_throughout as usize)
+}
+
+/// A set of CPUs.
+#[derive(Clone, Copy)]
+pub(crate) struct Affinity(libc::cpu_set_t);
+
+static AT_START: OnceLock<Option<Affinity>> = OnceLock::new();
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_AFFINITY: extern "C" fn() = {
+    extern "C" fn note() {
+        let _ = AT_START.set(Affinity::of_main_thread());
+    }
+    note
+};
+
+impl Affinity {
+    /// Linux keeps a set for each thread, and the main thread's stands for the process. One that
+    /// has bound itself to a single CPU speaks only for itself, so the set that it started with holds.
+    pub fn of_process() -> Option<Self> {
+        let now = Self::of_main_thread();
+        let at_start = AT_START.get().copied().flatten();
+        now.filter(|set| set.count() > 1).or(at_start).or(now)
+    }
+
+    fn of_main_thread() -> Option<Self> {
+        // SAFETY: an all-zero set is valid, and the call is given its size.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            let code = libc::sched_getaffinity(libc::getpid(), size_of_val(&set), &mut set);
+            (code == 0).then_some(Self(set))
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        // SAFETY: it only reads the set.
+        unsafe { libc::CPU_COUNT(&self.0) as usize }
+    }
+
+    pub(super) fn apply_to_this_thread(&self) {
+        // SAFETY: the call is given the set's size.
+        unsafe { libc::sched_setaffinity(0, size_of_val(&self.0), &self.0) };
+    }
+}
