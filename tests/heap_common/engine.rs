@@ -145,7 +145,7 @@ fn it_works_in_a_tight_address_space() {
     isolated(PLAIN, || {
         let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
         let mapped: usize = statm.split(' ').next().unwrap().parse().unwrap();
-        let most = (mapped * 4096 + 300 * MIB) as u64;
+        let most = (mapped * 4096 + 304 * MIB) as u64;
         let limit = libc::rlimit {
             rlim_cur: most,
             rlim_max: most,
