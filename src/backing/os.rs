@@ -203,7 +203,7 @@ pub(super) unsafe fn purge(range: Range<usize>, advice: c_int) {
     let end = (range.end / page * page).max(start);
     // SAFETY: all three parts lie within the range, which is mapped and whose bytes nobody needs.
     unsafe {
-        if !discard(start..end, advice) {
+        if start < end && !discard(start..end, advice) {
             (start as *mut u8).write_bytes(0, end - start);
         }
         (range.start as *mut u8).write_bytes(0, start - range.start);
