@@ -44,14 +44,15 @@ fn helpers_start_on_first_need_and_sleep_when_idle() {
 
 #[test]
 fn a_process_on_one_core_gets_no_helpers() {
+    // The child starts with this thread's cores.
+    // SAFETY: the set is plain data, and has the size given.
+    unsafe {
+        let mut cores = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
+        let size = size_of_val(&cores);
+        assert_eq!(libc::sched_setaffinity(0, size, &cores), 0);
+    }
     alone(|queue| {
-        // SAFETY: the set is plain data, and has the size given.
-        unsafe {
-            let mut cores = std::mem::zeroed();
-            libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
-            let size = size_of_val(&cores);
-            assert_eq!(libc::sched_setaffinity(libc::getpid(), size, &cores), 0);
-        }
         round_trip(&queue, 1, 4 * MIB);
         assert_eq!(
             (queue.last_path(), helpers()),
