@@ -317,9 +317,10 @@ impl Fence {
         }
     }
 
+    /// An even number that names its stream's timeline for as long as the fence lives.
     #[inline]
-    pub(super) fn is_on(&self, timeline: &Arc<Timeline>) -> bool {
-        (self.position()).is_some_and(|(own, _)| Arc::ptr_eq(own, timeline))
+    pub(super) fn timeline_id(&self) -> Option<usize> {
+        (self.position()).map(|(timeline, _)| Arc::as_ptr(timeline).addr())
     }
 
     /// Whether it is sure to pass no earlier than `other`, being later on the same stream.

@@ -9,9 +9,9 @@ use super::fence::Fence;
 use super::fences::Fences;
 
 /// Finished work is swept out after this many new intervals.
-const SWEEP_EVERY: usize = 8;
+const SWEEP_EVERY: usize = 16;
 /// The intervals that one sweep looks at. It must outrun the new ones.
-const SWEEP_LENGTH: usize = 4 * SWEEP_EVERY;
+const SWEEP_LENGTH: usize = 2 * SWEEP_EVERY;
 
 /// What work does to memory. Two reads do not conflict; any other pair does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +74,17 @@ impl Intervals {
         }
     }
 
+    /// Whether no work is pending outside `bytes`.
+    #[inline]
+    pub(super) fn lies_within(&self, bytes: &Range<u64>) -> bool {
+        let (first, last) = (
+            self.by_start.first_key_value(),
+            self.by_start.last_key_value(),
+        );
+        (first.zip(last))
+            .is_none_or(|((&start, _), (_, last))| bytes.start <= start && last.end <= bytes.end)
+    }
+
     #[inline]
     fn overlapping(&self, bytes: &Range<u64>) -> impl Iterator<Item = (&u64, &Interval)> {
         let before_end = self.by_start.range(..bytes.end).rev();
@@ -99,23 +110,24 @@ impl Intervals {
     /// Remembers `fence`, whose work was ordered after what it conflicts with.
     #[inline]
     pub(super) fn add(&mut self, bytes: Range<u64>, access: Access, fence: &Fence) {
-        match self.by_start.get_mut(&bytes.start) {
-            Some(same) if same.end == bytes.end => {
+        let before_end = self.by_start.range_mut(..bytes.end).next_back();
+        match before_end {
+            Some((&start, same)) if (start..same.end) == bytes => {
                 self.writes += usize::from(access == Access::Write && same.write.is_none());
                 same.add(access, fence);
             }
-            _ => self.add_across(bytes, access, fence),
+            Some((_, other)) if other.end > bytes.start => {
+                self.add_across(bytes, access, fence);
+                self.note_new();
+            }
+            _ => {
+                self.insert(bytes.start, Interval::new(bytes.end, access, fence));
+                self.note_new();
+            }
         }
     }
 
     fn add_across(&mut self, bytes: Range<u64>, access: Access, fence: &Fence) {
-        self.unswept += 1;
-        if self.unswept > SWEEP_EVERY {
-            self.sweep();
-        }
-        if self.overlapping(&bytes).next().is_none() {
-            return self.insert(bytes.start, Interval::new(bytes.end, access, fence));
-        }
         // A write replaces all that it covers. A read joins it, but for the reads that it follows
         // anyway: their intervals fall away, which keeps the map from staying in fragments.
         let mut done = bytes.start;
@@ -129,6 +141,13 @@ impl Intervals {
             }
         }
         self.insert(done, Interval::new(bytes.end, access, fence));
+    }
+
+    fn note_new(&mut self) {
+        self.unswept += 1;
+        if self.unswept >= SWEEP_EVERY {
+            self.sweep();
+        }
     }
 
     /// Forgets finished work in the next few intervals, so that no one call pays for the whole map.

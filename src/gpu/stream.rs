@@ -119,7 +119,13 @@ impl Stream {
     /// Whether later work here comes after `fence` anyway.
     #[inline]
     pub(super) fn is_behind(&self, fence: &Fence) -> bool {
-        (self.timeline.as_ref()).is_some_and(|timeline| fence.is_on(timeline))
+        (self.timeline_id()).is_some_and(|id| fence.timeline_id() == Some(id))
+    }
+
+    /// The [`timeline_id`](Fence::timeline_id) of its fences.
+    #[inline]
+    pub(super) fn timeline_id(&self) -> Option<usize> {
+        (self.timeline.as_ref()).map(|timeline| Arc::as_ptr(timeline).addr())
     }
 
     /// A fence behind all the work queued so far.

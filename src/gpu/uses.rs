@@ -1,7 +1,7 @@
 //! The queued work that uses one box or mirror.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use once_cell::race::OnceBox;
@@ -30,11 +30,26 @@ pub(crate) struct Uses(OnceBox<Record>);
 struct Record {
     /// The strongest pending `Access`, or 0, so that the host's check is one load.
     strongest: AtomicU8,
-    state: Mutex<State>,
+    /// The timeline of a stream that is behind every pending write, or 0. It is odd if the stream is
+    /// behind every read too. A loop on one stream then takes no lock to order its work.
+    latest_user: AtomicUsize,
+    state: Mutex<Usage>,
+}
+
+impl Record {
+    /// Brings what is read without the lock up to date with `state`, which is locked.
+    #[inline]
+    fn publish(&self, state: &Usage, latest_user: usize) {
+        let of_loans = state.loans.iter().map(|loan| loan.access).max();
+        let strongest = state.intervals.strongest().max(of_loans);
+        let strongest = strongest.map_or(0, |access| state.on_host(access) as u8);
+        self.strongest.store(strongest, Ordering::Release);
+        self.latest_user.store(latest_user, Ordering::Release);
+    }
 }
 
 #[derive(Default)]
-struct State {
+struct Usage {
     intervals: Intervals,
     loans: Vec<Loan>,
     /// In a box, a conflicting access proves that a loan's borrow is over. A mirror can be reached
@@ -52,7 +67,7 @@ enum User<'a> {
     Borrower,
 }
 
-impl State {
+impl Usage {
     /// The work that conflicts, but for that which the user's stream is behind anyway.
     #[inline]
     fn conflicts(&mut self, bytes: &Range<u64>, access: Access, by: User) -> Result<Fences> {
@@ -150,6 +165,11 @@ impl Uses {
         if !self.may_conflict(access) {
             return Ok(());
         }
+        let latest = self.record().latest_user.load(Ordering::Acquire);
+        if Some(latest & !1) == stream.timeline_id() && (access == Access::Read || latest & 1 != 0)
+        {
+            return Ok(());
+        }
         let fences = lock(&self.record().state).conflicts(&bytes, access, User::Stream(stream))?;
         (fences.iter()).try_for_each(|fence| fence.hold_back(stream.raw()))
     }
@@ -157,12 +177,22 @@ impl Uses {
     /// Remembers `fence`, whose work must have been ordered after what it conflicts with.
     #[inline]
     pub(crate) fn add(&self, bytes: Range<u64>, access: Access, fence: &Fence) {
-        if !bytes.is_empty() {
-            self.edit(|state| {
-                state.prune_loans((access == Access::Write).then_some(&bytes));
-                state.intervals.add(bytes, access, fence);
-            });
+        if bytes.is_empty() {
+            return;
         }
+        let record = self.record();
+        let mut state = lock(&record.state);
+        if !state.loans.is_empty() {
+            state.prune_loans((access == Access::Write).then_some(&bytes));
+        }
+        state.intervals.add(bytes.clone(), access, fence);
+        // Where these bytes are all that is in use, this work came after all that conflicts with it.
+        let is_alone = state.loans.is_empty() && state.intervals.lies_within(&bytes);
+        let user = fence.timeline_id().filter(|_| is_alone);
+        record.publish(
+            &state,
+            user.map_or(0, |id| id | usize::from(access == Access::Write)),
+        );
     }
 
     /// Makes the host's reads wait for the reads that are pending, as its writes do. It is for values
@@ -302,14 +332,11 @@ impl Uses {
     }
 
     #[inline]
-    fn edit<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+    fn edit<R>(&self, change: impl FnOnce(&mut Pending) -> R) -> R {
         let record = self.record();
         let mut state = lock(&record.state);
         let value = change(&mut state);
-        let of_loans = state.loans.iter().map(|loan| loan.access).max();
-        let strongest = state.intervals.strongest().max(of_loans);
-        let strongest = strongest.map_or(0, |access| state.on_host(access) as u8);
-        record.strongest.store(strongest, Ordering::Release);
+        record.publish(&state, 0);
         value
     }
 }
