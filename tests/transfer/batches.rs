@@ -98,7 +98,9 @@ fn no_kernel_crosses_the_link_with_megabytes_of_pieces() {
         assert_same(&host, &bytes);
 
         let from_gaps: Vec<_> = (0..PAGES).map(|page| piece(3 * page, page)).collect();
-        queue.copy_pieces(&host, &mut on_gpu, &from_gaps).unwrap();
+        let mut batch = queue.batch();
+        batch.copy_pieces(&host, &mut on_gpu, &from_gaps);
+        batch.submit().unwrap();
         assert_eq!((counts()[0], queue.last_path()), (2, Some(Path::Packed)));
         let expected = applied(
             &from_gaps,
@@ -246,7 +248,7 @@ fn a_launch_gives_a_fence() {
         .unwrap()
         .wait()
         .unwrap();
-    assert_eq!(data.try_read().map(|value| *value), Ok(5));
+    assert_eq!(data.try_read().copied(), Ok(5));
 }
 
 #[test]
@@ -309,5 +311,34 @@ fn the_default_stream_does_not_wait_for_a_slices_bytes_to_cross_the_link() {
         assert!(gate.is_shut());
         drop(gate);
         assert_same(&host, &bytes);
+    });
+}
+
+#[test]
+fn planes_that_end_before_they_start_are_refused() {
+    let (queue, from, mut to) = (queue(), [1u8; 8], [0u8; 8]);
+    let (start, end) = (2, 1);
+    let block = Cuboid::new(start..end, Rect::dense(2, 2), 4);
+    assert_error(
+        queue.copy_3d(&from, block.clone(), &mut to, block),
+        ErrorKind::InvalidArgument,
+        &["planes 2..1"],
+    );
+}
+
+#[test]
+fn a_unified_source_reaches_another_gpu_from_either_side() {
+    alone_with(&[("CUHEAP_SIM", "1"), ("CUHEAP_SIM_GPUS", "2")], || {
+        let (queue, other) = (queue(), Queue::open(1).unwrap());
+        let unified = Unified::from(vec![2u8; 8]);
+        for _ in 0..2 {
+            let mut far = Device::<[u8]>::zeroed(&other, 8).unwrap();
+            assert_eq!(queue.path(&unified, &far), Ok(Path::BetweenGpus));
+            let mut batch = queue.batch();
+            batch.copy(&unified, &mut far);
+            batch.submit().unwrap();
+            assert_all(&other.download(&far).unwrap(), 2);
+            queue.prefetch(&unified).unwrap();
+        }
     });
 }
