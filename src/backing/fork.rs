@@ -32,6 +32,7 @@ pub(super) enum ForChild {
 /// Waits for the copies that rely on pages which the fork will change, and turns new ones away.
 pub(crate) fn stop_copies() {
     LEASES.shut(None);
+    driver::run_fork_hook();
     registration::suspend_for_fork();
     // Only the driver can tell whether others have started it, and in which twins they have
     // registered the program's view.

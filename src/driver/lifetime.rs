@@ -24,6 +24,7 @@ static CALLERS: Gate = Gate::new();
 /// The threads that are inside [`unless_exiting`].
 static COPIERS: Gate = Gate::new();
 static EXIT_HOOK: OnceLock<fn()> = OnceLock::new();
+static FORK_HOOK: OnceLock<fn()> = OnceLock::new();
 /// Says that `CALLERS` is shut, from a cache line that permits do not write.
 static CLOSED: AtomicBool = AtomicBool::new(false);
 /// Somebody in this process, perhaps another library, had started the driver by the latest fork.
@@ -186,6 +187,15 @@ pub(crate) fn out_of_reach() -> Error {
 /// Has `hook` run at exit, while the driver is still open. There is one hook, and the first wins.
 pub(crate) fn at_exit(hook: fn()) {
     let _ = EXIT_HOOK.set(hook);
+}
+
+/// Has `hook` run at each fork, before the child's memory is copied. There is one hook, and the first wins.
+pub(crate) fn before_fork(hook: fn()) {
+    let _ = FORK_HOOK.set(hook);
+}
+
+pub(crate) fn run_fork_hook() {
+    FORK_HOOK.get().inspect(|hook| hook());
 }
 
 /// See [`forbid_on_this_thread`].

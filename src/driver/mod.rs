@@ -12,9 +12,9 @@ mod table;
 
 pub(crate) use context::{RelaxedCapture, Session, check_managed_access};
 pub(crate) use lifetime::{
-    Permit, absence, at_exit, close_if_inherited, forbid_on_this_thread, is_started,
-    look_for_start, may_call, out_of_reach, permit, ready, start, stay_loaded, unless_exiting,
-    usable,
+    Permit, absence, at_exit, before_fork, close_if_inherited, forbid_on_this_thread, is_started,
+    look_for_start, may_call, out_of_reach, permit, ready, run_fork_hook, start, stay_loaded,
+    unless_exiting, usable,
 };
 pub use memory::Advice;
 pub(crate) use memory::{describe, prefetch, version};

@@ -181,6 +181,7 @@ impl Gpu {
         // SAFETY: `event` is valid for writing.
         unsafe { sys::cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING as u32 | flag) }
             .named("cuEventCreate")?;
+        super::fork::watch(event);
         Ok((event, kind))
     }
 

@@ -116,13 +116,21 @@ impl Event {
         }
     }
 
+    fn note_passed(&self) {
+        match &self.position {
+            Some((timeline, number)) => _ = timeline.passed.fetch_max(*number, Ordering::Release),
+            None => self.passed.store(true, Ordering::Release),
+        }
+    }
+
     /// Asks the driver by `call` whether the work has ended. After an error, it has.
     fn ask(&self, name: &'static str, call: impl FnOnce() -> CUresult) -> Result<bool> {
         if self.has_passed() {
             return Ok(true);
         }
         if !driver::usable() {
-            return Err(driver::out_of_reach());
+            let had_passed = super::fork::had_passed(self.raw()).then(|| self.note_passed());
+            return had_passed.map(|()| true).ok_or_else(driver::out_of_reach);
         }
         if let EventOwner::Foreign(owner) = &self.owner {
             owner.check()?;
@@ -136,10 +144,7 @@ impl Event {
             CUresult::CUDA_ERROR_CAPTURED_EVENT => return answer.named(name).map(|()| true),
             _ => self.gpu.outlast(name, || self.query())?,
         }
-        match &self.position {
-            Some((timeline, number)) => _ = timeline.passed.fetch_max(*number, Ordering::Release),
-            None => self.passed.store(true, Ordering::Release),
-        }
+        self.note_passed();
         answer.named(name).map(|()| true)
     }
 }

@@ -9,6 +9,7 @@ mod call;
 mod context;
 mod fence;
 mod fences;
+mod fork;
 mod intervals;
 mod loan;
 mod memory;

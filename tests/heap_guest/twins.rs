@@ -1,5 +1,6 @@
 //! Boxes, allocators and pools are twin-mapped, and stay pinned through a fork.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use cuheap::allocator_api2::vec::Vec as VecIn;
@@ -121,6 +122,21 @@ fn a_fork_leaves_the_parent_its_pinned_pages_and_gives_the_child_a_copy() {
         };
         for_each_safe_form(check);
         check(&mut zeros_in(visible_pool()));
+    });
+}
+
+#[test]
+fn a_child_reads_a_box_whose_download_had_finished() {
+    isolated(&[], || {
+        let queue = Queue::open(0).unwrap();
+        let stream = queue.stream();
+        let on_gpu = stream.clone_htod(&vec![7u8; MIB]).unwrap();
+        let mut on_host = Pinned::<[u8]>::zeroed(MIB);
+        drop(queue.copy_async(&on_gpu, &mut on_host).unwrap());
+        // cuheap does not see this wait.
+        stream.context().synchronize().unwrap();
+        let reads = AssertUnwindSafe(|| holds_only(&on_host, 7));
+        forked(|| catch_unwind(reads).unwrap_or(false), || ());
     });
 }
 
