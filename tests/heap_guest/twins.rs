@@ -146,11 +146,22 @@ fn a_fork_copies_only_live_blocks() {
         drop(Pinned::<[u8]>::from_fn(200 * MIB, |_| 1));
         let small = Pinned::<[u8]>::from_fn(100, |_| 2);
         assert_eq!(counters(Kind::Pinned).reserved, 256 * MIB);
-        let resident = || {
+        let statm = |field: usize| {
             let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-            pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
+            pages
+                .split(' ')
+                .nth(field)
+                .unwrap()
+                .parse::<usize>()
+                .unwrap()
+                * 4096
         };
-        forked(|| holds_only(&small, 2) && resident() < 64 * MIB, || ());
+        // The child also inherits the private memory of a real driver.
+        let (resident, private) = (|| statm(1), statm(1) - statm(2));
+        forked(
+            || holds_only(&small, 2) && resident() < private + 100 * MIB,
+            || (),
+        );
     });
 }
 
@@ -159,10 +170,12 @@ fn boxes_are_pinned_where_no_file_can_be_made() {
     for resource in [libc::RLIMIT_FSIZE, libc::RLIMIT_NOFILE] {
         isolated(&[], || {
             let queue = Queue::open(0).unwrap();
+            // A real driver opens files to get device memory.
+            let mut on_gpu = queue.zeros(9 * MIB).unwrap();
             set_limit(resource, 0);
             let mut pinned = Pinned::<[u8]>::try_from_fn(9 * MIB, |_| 6).unwrap();
             forked(|| holds_only(&pinned, 6), || ());
-            let on_gpu = queue.upload(&pinned).unwrap();
+            queue.copy(&pinned, &mut on_gpu).unwrap();
             pinned.fill(0);
             queue.copy(&on_gpu, &mut pinned).unwrap();
             assert!(holds_only(&pinned, 6));

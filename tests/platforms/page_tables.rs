@@ -25,7 +25,7 @@ fn pageable_memory_goes_to_the_driver_in_one_call_with_nothing_pinned() {
         let queue = open(0);
         for size in [100, MIB, 9 * MIB] {
             let (bytes, before) = (random::bytes(1, size), sim::calls("cuMemcpyAsync"));
-            let mut on_gpu = queue.upload(&bytes).unwrap();
+            let mut on_gpu = cuheap::Device::<[u8]>::from_slice(&queue, &bytes).unwrap();
             assert_eq!(queue.last_path(), Some(Path::SharedPageTables));
             let bytes = queue
                 .upload_async(bytes, &mut on_gpu)
