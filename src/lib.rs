@@ -23,6 +23,7 @@
 //! | ask what a pointer is | [`kind_of`], [`lookup`] |
 //! | copy, and launch kernels | [`Queue`], [`Queue::launch`] |
 //! | use one buffer on the host and in kernels, with no copies to write | [`Unified`] |
+//! | give a kernel vectors of vectors, or structs of buffers | [`trait@Offload`], [`Launch::read_deep`] |
 //! | keep bare slices on the GPU across functions | [`Queue::region`], [`Queue::enter`] |
 //! | see what moved, and how | [`stats`], [`Queue::last_path`], [`profile`] |
 //!
@@ -54,6 +55,8 @@ mod queue;
 
 mod unified;
 
+mod nested;
+
 mod offload;
 
 pub use {allocator_api2, bytemuck, cudarc};
@@ -65,6 +68,7 @@ pub use buffer::{
 };
 pub use config::{Config, Policy, settings};
 pub use copy::Queue;
+pub use cuheap_derive::Offload;
 pub use driver::Advice;
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use gpu::Fence;
@@ -72,6 +76,7 @@ pub use heap::{
     Heap, ManagedAlloc, PinnedAlloc, Pool, advise, configure, managed_scope, pinned_scope,
     plain_scope, stats, trim, validate_heap,
 };
+pub use nested::Offload;
 pub use offload::{InFlight, Launch, clause};
 pub use profile::path::Path;
 pub use queue::{Batch, Cuboid, FileLoad, FileSave, Piece, Rect, Transfer, TransferScope};
@@ -82,6 +87,7 @@ pub use unified::{Unified, UnifiedView, UnifiedViewMut};
 pub mod traits {
     pub use crate::buffer::Contents;
     pub use crate::copy::{Destination, Owned, Source, Tracked};
+    pub use crate::nested::Deep;
     pub use crate::offload::{Input, Linked, Output};
     pub use crate::queue::{Fenced, HostPiece};
 }
@@ -99,6 +105,9 @@ pub mod info {
     pub use crate::offload::MappingInfo;
     pub use crate::registry::Block;
 }
+
+#[doc(hidden)]
+pub use nested::derive as __derive;
 
 // The reference of 0.1.0 shows these at the root.
 #[doc(hidden)]
@@ -119,6 +128,7 @@ mod manual {
         copies: "../docs/copies.md",
         data_environment: "../docs/data-environment.md",
         ecosystem: "../docs/ecosystem.md",
+        nested: "../docs/nested.md",
         policies: "../docs/policies.md",
         profiling: "../docs/profiling.md",
         settings: "../docs/settings.md",

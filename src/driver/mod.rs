@@ -17,4 +17,4 @@ pub(crate) use lifetime::{
 pub use memory::Advice;
 pub(crate) use memory::{describe, prefetch, version};
 pub(crate) use refusal::{Refusal, is_fatal};
-pub(crate) use table::elapsed_time;
+pub(crate) use table::{elapsed_time, parameter_info};

@@ -67,6 +67,7 @@ table! {
         version = c"cuDriverGetVersion"(*mut c_int);
         elapsed_v1 = c"cuEventElapsedTime"(*mut f32, Handle, Handle);
         elapsed_v2 = c"cuEventElapsedTime_v2"(*mut f32, Handle, Handle);
+        parameter_info = c"cuFuncGetParamInfo"(Handle, usize, *mut usize, *mut usize);
         advise_v1 = c"cuMemAdvise"(u64, usize, c_uint, c_int);
         advise_v2 = c"cuMemAdvise_v2"(u64, usize, c_uint, Location);
         prefetch_v1 = c"cuMemPrefetchAsync"(u64, usize, c_int, Handle);
@@ -108,6 +109,12 @@ impl EntryPoints {
 pub(crate) fn elapsed_time() -> Option<unsafe extern "C" fn(*mut f32, Handle, Handle) -> u32> {
     let table = EntryPoints::get().ok()?;
     table.elapsed_v2.or(table.elapsed_v1)
+}
+
+/// `cuFuncGetParamInfo`, which came with CUDA 12.4. cudarc would panic on a driver that lacks it.
+pub(crate) fn parameter_info()
+-> Option<unsafe extern "C" fn(Handle, usize, *mut usize, *mut usize) -> u32> {
+    EntryPoints::get().ok()?.parameter_info
 }
 
 /// Whether anyone in this process has loaded the driver.

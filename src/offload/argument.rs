@@ -1,5 +1,7 @@
 //! What can be a kernel's pointer argument.
 
+use std::slice;
+
 use bytemuck::Pod;
 
 use super::lend::Slice;
@@ -7,22 +9,23 @@ use super::scoped::InFlight;
 use crate::gpu::{Access, ByteRange, Inspector, Tracker};
 use crate::{Destination, Managed, Source};
 
-/// Data that a kernel can read: any [`Source`], or an [`InFlight`] slice.
+/// Data that a kernel can read: any [`Source`], a number, or an [`InFlight`] slice.
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot be given a pointer to `{Self}`",
     note = "pass a slice, array, `Vec`, box, view or cudarc slice of `bytemuck::Pod` elements; \
-            a number or a plain struct goes by `arg`"
+            a plain struct goes by `arg`, and nested data by `read_deep`"
 )]
 pub trait Input {
     #[doc(hidden)]
     fn as_input(&self, inspector: &'static Inspector) -> Argument<'_>;
 }
 
-/// Data that a kernel can write: any [`Destination`], or an [`InFlight`] `&mut` slice.
+/// Data that a kernel can write: any [`Destination`], a number, or an [`InFlight`] `&mut` slice.
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot be given `{Self}` to write",
     note = "pass a writable slice, array, `Vec`, box, `view_mut` or cudarc slice of \
-            `bytemuck::Pod` elements"
+            `bytemuck::Pod` elements, or a number; a struct or nested data goes by \
+            `read_write_deep`"
 )]
 pub trait Output {
     #[doc(hidden)]
@@ -84,6 +87,28 @@ impl<D: ?Sized + Destination> Output for D {
         Argument::new::<D::Elem>(self.byte_range_mut(inspector), Mode::Copy)
     }
 }
+
+/// A number is a slice of one element, as the target of a reduction is.
+macro_rules! numbers {
+    ($($type:ty),*) => {$(
+        impl Input for $type {
+            #[inline]
+            fn as_input(&self, inspector: &'static Inspector) -> Argument<'_> {
+                slice::from_ref(self).as_input(inspector)
+            }
+        }
+
+        impl Output for $type {
+            #[inline]
+            fn as_output(&mut self, inspector: &'static Inspector) -> Argument<'_> {
+                slice::from_mut(self).as_output(inspector)
+            }
+        }
+    )*};
+}
+
+numbers!(u8, u16, u32, u64, u128, usize, f32, f64);
+numbers!(i8, i16, i32, i64, i128, isize);
 
 // These must be present: an implicit copy would race with the upload.
 impl<S: Slice> Input for InFlight<S> {

@@ -1,5 +1,8 @@
 //! Each sort of argument, on each sort of stream.
 
+mod deep;
+mod signature;
+
 use bytemuck::{Pod, Zeroable};
 use cuheap::clause::{copy, copy_in};
 use cuheap::cudarc::driver::{CudaContext, LaunchConfig, sys};
@@ -346,5 +349,25 @@ fn each_gpu_has_its_own_table() {
             ErrorKind::InvalidArgument,
             &["GPU 0"],
         );
+    });
+}
+
+#[test]
+fn a_number_is_the_target_of_a_reduction() {
+    under(EVERY_POLICY, |queue| {
+        let (mut total, mut on_heap) = (0i64, Box::new(5u32));
+        sum_into(queue, &[1u32, 2, 3], 3, &mut total)?;
+        assert_eq!(total, 6);
+        add(queue, &mut *on_heap, 1, 2)?;
+        sum_into(queue, &*on_heap, 1, &mut total)?;
+        assert_eq!((*on_heap, total), (7, 7));
+
+        let (kernel, mut sum) = (kernels::load(queue.context(), "add_f32"), 1.5f32);
+        let mut launch = queue.launch(&kernel);
+        launch.arg(1u64).arg(2.0f32).read_write(&mut sum);
+        // SAFETY: these are the kernel's parameters.
+        unsafe { launch.run(GRID) }?;
+        assert_eq!(sum, 3.5);
+        Ok(())
     });
 }

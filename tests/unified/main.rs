@@ -3,6 +3,8 @@
 mod coherence;
 mod common;
 mod copies;
+mod deep;
+mod deep_layout;
 mod interop;
 mod limit;
 mod model;

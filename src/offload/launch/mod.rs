@@ -1,21 +1,24 @@
-//! Kernel launches.
+//! Kernel launches: the list of arguments here, and what it takes to `run` them.
 
-use std::ffi::c_void;
+mod deep;
+mod run;
+mod signature;
+
+use std::alloc::Layout;
 use std::panic::Location;
-use std::{fmt, mem};
+use std::{fmt, mem, ptr};
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaFunction, LaunchConfig, result};
+use cudarc::driver::CudaFunction;
 use smallvec::SmallVec;
 
 use super::argument::{Argument, Input, Linked, Mode, Output};
-use super::resolve::{Resolved, USUAL, hold_unified, lock_mirrors};
+use super::resolve::USUAL;
 use super::{Site, fault};
-use crate::error::Named;
-use crate::gpu::{Access, Call, Ending, Inspector, Note, Stream, Work};
-use crate::profile::{Activity, Cause};
-use crate::unified::{Holds, Target};
-use crate::{Error, Fence, Fenced, Queue, Result};
+use crate::gpu::Inspector;
+use crate::nested::{Deep, Image};
+use crate::{Error, Queue};
+use deep::DeepArguments;
 
 impl Queue {
     /// Begins the argument list of a kernel. Add one argument for each parameter, in order.
@@ -41,7 +44,9 @@ impl Queue {
             site: Location::caller(),
             values: SmallVec::new(),
             parameters: SmallVec::new(),
+            sizes: SmallVec::new(),
             pointers: SmallVec::new(),
+            deep: None,
             error: None,
         }
     }
@@ -56,6 +61,7 @@ impl Queue {
 /// | present host data | the address of its mirror; nothing is copied |
 /// | managed memory | its address, after a prefetch |
 /// | other host data | a temporary, copied in before the kernel and out after it |
+/// | nested data, by [`read_deep`](Self::read_deep) | the address of its C layout |
 /// | empty | null |
 ///
 /// The kernel comes after the work, on any queue, that writes what it reads or uses what it writes.
@@ -79,9 +85,13 @@ pub struct Launch<'a> {
     values: SmallVec<[u64; 2 * USUAL]>,
     /// For each parameter, its index in `values`.
     parameters: SmallVec<[usize; 2 * USUAL]>,
+    /// For each parameter, its size.
+    sizes: SmallVec<[usize; 2 * USUAL]>,
     /// Each with the index in `values` that `run` fills in. They borrow for `'a`, but if the type
     /// said so, its destructor would keep the data borrowed after the last `run`.
     pointers: SmallVec<[(usize, Argument<'static>); USUAL]>,
+    /// They borrow for `'a`, as `pointers` do.
+    deep: Option<Box<DeepArguments<'static>>>,
     /// The first fault in the list, for `run` to return.
     error: Option<Error>,
 }
@@ -97,6 +107,7 @@ impl<'a> Launch<'a> {
             )
         };
         self.parameters.push(self.values.len());
+        self.sizes.push(size_of::<T>());
         for bytes in bytemuck::bytes_of(&value).chunks(size_of::<u64>()) {
             let mut word = [0; _];
             word[..bytes.len()].copy_from_slice(bytes);
@@ -120,10 +131,36 @@ impl<'a> Launch<'a> {
         })
     }
 
-    /// Adds a pointer to data that the kernel reads and writes, or writes only in part.
+    /// Adds a pointer to data that the kernel reads and writes, or writes only in part. The target
+    /// of a reduction can be a bare number: `read_write(&mut sum)`.
     #[inline]
     pub fn read_write<D: ?Sized + Output>(&mut self, data: &'a mut D) -> &mut Self {
         self.pointer(|inspector| data.as_output(inspector))
+    }
+
+    /// Adds a pointer to nested data that the kernel only reads, in the C layout that
+    /// [`Offload`](trait@crate::Offload) describes. It works under any policy and allocator.
+    ///
+    /// Plain values and arrays travel together, in one copy. `Unified` buffers, boxes, cudarc's slices
+    /// and present arrays stay where they are, and are ordered like any argument.
+    ///
+    /// ```no_run
+    /// # fn run(queue: &cuheap::Queue, sum_rows: &cuheap::cudarc::driver::CudaFunction, grid: cuheap::cudarc::driver::LaunchConfig) -> cuheap::Result<()> {
+    /// let rows = vec![vec![1.0f32; 3], vec![], vec![2.0; 500]];
+    /// let mut sums = [0.0f32; 3];
+    /// // SAFETY: the kernel takes (const Slice<Slice<float>>*, float*), and writes a sum for each row.
+    /// unsafe { queue.launch(sum_rows).read_deep(&rows).write(&mut sums).run(grid) }?;
+    /// # Ok(()) }
+    /// ```
+    pub fn read_deep<T: ?Sized + Deep<M>, M>(&mut self, value: &'a T) -> &mut Self {
+        self.nested(T::LAYOUT, |image, at| value.lay_out(image, at))
+    }
+
+    /// As [`read_deep`](Self::read_deep), for a kernel that writes too. Plain values come back; a
+    /// change to a pointer or a length is ignored. What `value` only shares, through a `&`, an `Arc`
+    /// or a read-only view, is only for reading.
+    pub fn read_write_deep<T: ?Sized + Deep<M>, M>(&mut self, value: &'a mut T) -> &mut Self {
+        self.nested(T::LAYOUT, |image, at| value.lay_out_mut(image, at))
     }
 
     /// Adds a pointer to managed memory that holds values of any type, such as a `Vec<Vec<f32>>`.
@@ -179,115 +216,22 @@ impl<'a> Launch<'a> {
         self.arg(0u64)
     }
 
-    /// Queues the kernel. It is finished with borrowed host memory when it returns, so it waits for
-    /// the implicit copies of a slice, and for a kernel that uses a managed or pinned slice where
-    /// it is. It does not wait for boxes, `Unified` buffers, device memory or present data.
-    ///
-    /// An empty grid over empty data does nothing. With something to write, it is an error.
-    ///
-    /// # Errors
-    /// The driver's, if it refuses the launch; `NotPresent`, `PartlyPresent`, `NeverWritten` or
-    /// `StaleMapping` for an argument; or `OutOfMemory` if the GPU has no room for a temporary, or for
-    /// the `Unified` data that this launch names.
-    ///
-    /// # Safety
-    /// The arguments match the kernel's parameters in number, order and size. The kernel stays
-    /// within them, and uses each only as it was added. Whatever it reaches through a linked
-    /// argument is managed memory, stays valid, and is not changed by the host while it runs.
-    pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
-        if let Some(error) = &self.error {
-            return Err(error.clone());
-        }
-        let queue = self.queue;
-        let call = queue.call()?.on_behalf_of(self.site, Cause::Implicit);
-        let mut arguments = SmallVec::<[Resolved; USUAL]>::new();
-        let mut table = None;
-        for (_, argument) in &self.pointers {
-            arguments.push(Resolved::new(queue, &call, argument, &mut table)?);
-        }
-        drop(table);
-        let arguments = arguments.as_mut_slice();
-        if is_nothing_to_do(config, arguments) {
-            return Ok(());
-        }
-        let has_host_data = arguments.iter().any(Resolved::is_unmapped);
-        if has_host_data {
-            (arguments.iter_mut())
-                .try_for_each(|argument| argument.place_host_data(queue, &call))?;
-            (arguments.iter()).try_for_each(|argument| argument.bring(queue, &call))?;
-        }
-        let mut holds = Holds::default();
-        hold_unified(queue, &call, arguments, &mut holds)?;
-        let values = self.values.as_mut_slice();
-        for (argument, (slot, _)) in arguments.iter().zip(&self.pointers) {
-            values[*slot] = argument.kernel_address(&holds);
-        }
-        // SAFETY: the caller vouches for the kernel, and `values` now holds the addresses.
-        unsafe { self.submit(&call, arguments, &holds, config) }?;
-        holds.finish(&Target::of(queue, &call));
-        // Not the submission's own wait, during which other threads could not use the mirrors.
-        if arguments.iter().any(Resolved::needs_wait) {
-            call.stream().synchronize()?;
-        }
-        if has_host_data {
-            (arguments.iter()).try_for_each(|argument| argument.take_back(queue, &call))?;
-        }
-        Ok(())
-    }
-
-    /// As [`run`](Self::run), and gives a fence that passes when the kernel has ended.
-    ///
-    /// # Errors
-    /// Those of `run`.
-    ///
-    /// # Safety
-    /// As for `run`.
-    pub unsafe fn run_fenced(&mut self, config: LaunchConfig) -> Result<Fence> {
-        // SAFETY: the caller vouches for the kernel.
-        unsafe { self.run(config) }.and_then(|()| self.queue.to_fence())
-    }
-
-    /// # Safety
-    /// As for [`run`](Self::run), and `values` holds the arguments' addresses.
-    #[inline]
-    unsafe fn submit(
-        &self,
-        call: &Call,
-        arguments: &[Resolved],
-        holds: &Holds,
-        config: LaunchConfig,
-    ) -> Result<()> {
-        // Mirrors are shared between threads, so their locks make a write exclusive.
-        let mut locks = SmallVec::new();
-        lock_mirrors(arguments, &mut locks);
-        let mut ranges = SmallVec::<[_; USUAL]>::new();
-        for argument in arguments {
-            argument.check_mirror(call, &mut locks)?;
-            ranges.push(argument.touched_with(holds));
-        }
-        let launch = |stream: &Stream| {
-            // The driver reads each parameter's size from its address.
-            let values = self.values.as_ptr();
-            let mut parameters = SmallVec::<[*mut c_void; 2 * USUAL]>::new();
-            for &start in &self.parameters {
-                parameters.push(values.wrapping_add(start).cast_mut().cast());
+    fn nested(&mut self, layout: Layout, lay_out: impl FnOnce(&mut Image<'a>, usize)) -> &mut Self {
+        match self.queue.inspector() {
+            Ok(inspector) => {
+                let new = || Box::new(DeepArguments::new(inspector));
+                let deep = &mut **self.deep.get_or_insert_with(new);
+                if let Some(at) = deep.image.reserve(layout, 1) {
+                    deep.roots.push((self.values.len(), at));
+                    // SAFETY: only `run` uses what the image borrows, and a `Launch<'a>` can be used
+                    // only during `'a`.
+                    let image = unsafe { &mut *ptr::from_mut(&mut deep.image).cast::<Image<'a>>() };
+                    lay_out(image, at);
+                }
             }
-            let (function, shared) = (self.function.cu_function(), config.shared_mem_bytes);
-            let (grid, block) = (config.grid_dim, config.block_dim);
-            // SAFETY: the caller vouches for the kernel. Its memory is kept by the ranges' trackers,
-            // or by the wait below.
-            unsafe {
-                result::launch_kernel(function, grid, block, shared, stream.raw(), &mut parameters)
-            }
-            .named("cuLaunchKernel")
-            .map_err(|error| fault::refused_launch(self.site, config, error))?;
-            let note = Some(Note::new(Activity::Launch, 0));
-            let ending = Ending::Tracked;
-            Ok(Work { ending, note })
-        };
-        call.submit(&ranges, launch)?;
-        (arguments.iter()).for_each(|argument| argument.note_launch(&mut locks));
-        Ok(())
+            Err(error) => _ = self.error.get_or_insert(error),
+        }
+        self.arg(0u64)
     }
 }
 
@@ -300,15 +244,4 @@ impl fmt::Debug for Launch<'_> {
             self.site
         )
     }
-}
-
-/// Whether a launch is a loop over no elements. The driver refuses an empty grid, which is right
-/// where there is something to write: that grid was worked out wrongly.
-#[inline]
-fn is_nothing_to_do(config: LaunchConfig, arguments: &[Resolved]) -> bool {
-    let (x, y, z) = config.grid_dim;
-    let is_empty = |argument: &Resolved| argument.data().size == 0;
-    let is_unchanged =
-        |argument: &Resolved| is_empty(argument) || argument.data().access == Access::Read;
-    x.min(y).min(z) == 0 && arguments.iter().any(is_empty) && arguments.iter().all(is_unchanged)
 }
