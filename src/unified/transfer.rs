@@ -6,10 +6,12 @@
 use std::ptr;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::buffer::{Locked, Side};
 use super::movers::{self, Client};
-use super::pages::Pages;
-use super::{Site, Span, size_of_span};
+use super::pages::HostPages;
+use super::{Offsets, Site, size_of_span};
 use crate::base::RangeSet;
 use crate::copy::{Run, Shape, Timing};
 use crate::counters::UNIFIED;
@@ -21,22 +23,24 @@ use crate::{Queue, Result};
 const SMALL_UPLOAD: usize = 64 << 10;
 /// A larger queued download to pageable memory would be a snapshot, which takes device memory.
 const LARGEST_STAGED: u64 = 64 << 20;
+/// Tracking this many spans of a copy one by one takes about as long as submitting it.
+const MOST_TRACKED: usize = 16;
 
 /// The memory of one place, whose first byte is at `start` in the buffer.
 #[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
+pub(super) struct Storage<'a> {
     pub(super) whole: ByteRange<'a>,
     pub(super) start: u64,
 }
 
-impl<'a> Place<'a> {
+impl<'a> Storage<'a> {
     #[inline]
     pub(super) fn address(&self, offset: u64) -> u64 {
         self.whole.address + (offset - self.start)
     }
 
     #[inline]
-    pub(super) fn part(&self, span: &Span, access: Access) -> ByteRange<'a> {
+    pub(super) fn part(&self, span: &Offsets, access: Access) -> ByteRange<'a> {
         let (address, size) = (self.address(span.start), size_of_span(span));
         ByteRange {
             address,
@@ -48,10 +52,10 @@ impl<'a> Place<'a> {
     }
 }
 
-impl Pages {
-    pub(super) fn place(&self) -> Place<'_> {
+impl HostPages {
+    pub(super) fn place(&self) -> Storage<'_> {
         let whole = self.range();
-        Place { whole, start: 0 }
+        Storage { whole, start: 0 }
     }
 }
 
@@ -68,39 +72,41 @@ impl Reason {
     }
 }
 
-fn total(spans: &[Span]) -> usize {
+fn total(spans: &[Offsets]) -> usize {
     spans.iter().map(size_of_span).sum()
 }
 
 /// Copies `spans`, which are in order, from one place of a locked buffer to another, where they are not
 /// current.
 ///
-/// One copy counts as a write of all that lies between its runs. Where other calls may be using that,
-/// as `is_shared` says, each span is a copy of its own.
+/// The trackers of the places are told of the spans, so that the bytes between them stay free. That costs
+/// time for each, so many spans that lie close together, as in a column, count as one with their gaps.
+/// They never do where other calls may be using the gaps, as `is_shared` says.
 fn copy(
     queue: &Queue,
     call: &Call,
-    [src, dst]: [Place; 2],
-    spans: &[Span],
+    [src, dst]: [Storage; 2],
+    spans: &[Offsets],
     (timing, is_shared): (Timing, bool),
 ) -> Result<()> {
-    for batch in spans.chunks(if is_shared { 1 } else { usize::MAX }) {
-        let hull = batch[0].start..batch[batch.len() - 1].end;
-        let ends = [
-            src.part(&hull, Access::Read),
-            dst.part(&hull, Access::Write),
-        ];
-        let run = |span: &Span| Run {
-            src: src.address(span.start),
-            dst: dst.address(span.start),
-            len: size_of_span(span),
-        };
-        let shape = Shape::of_runs(batch.iter().map(run).collect());
-        // SAFETY: the runs lie within the ends, which track the copy. No reference covers the bytes
-        // that it writes, since those are not current.
-        unsafe { queue.copy_shape(call, ends, shape, timing) }?;
-    }
-    Ok(())
+    let hull = |spans: &[Offsets]| spans[0].start..spans[spans.len() - 1].end;
+    let close = match is_shared || spans.len() <= MOST_TRACKED {
+        true => 0,
+        false => (size_of_span(&hull(spans)) / MOST_TRACKED) as u64,
+    };
+    let tracked = spans.chunk_by(|span, next| next.start - span.end <= close);
+    let sources = (tracked.clone()).map(|group| src.part(&hull(group), Access::Read));
+    let destinations = tracked.map(|group| dst.part(&hull(group), Access::Write));
+    let ends: SmallVec<[_; 2]> = sources.chain(destinations).collect();
+    let run = |span: &Offsets| Run {
+        src: src.address(span.start),
+        dst: dst.address(span.start),
+        len: size_of_span(span),
+    };
+    let shape = Shape::of_runs(spans.iter().map(run).collect());
+    // SAFETY: the runs lie within the ends, which track the copy. No reference covers the bytes that it
+    // writes, since those are not current.
+    unsafe { queue.copy_between_halves(call, &ends, shape, timing) }.map(drop)
 }
 
 impl Locked<'_> {
@@ -140,7 +146,7 @@ impl Locked<'_> {
     fn download(
         &self,
         index: usize,
-        spans: &[Span],
+        spans: &[Offsets],
         client: Option<Client>,
         reason: Reason,
     ) -> Result<()> {
@@ -151,17 +157,12 @@ impl Locked<'_> {
             let call = reason.call(queue)?;
             if timing == Timing::Queued && pages.is_pageable && total(spans) as u64 > LARGEST_STAGED
             {
-                let pieces = spans.iter().flat_map(|span| {
+                let mut pieces = spans.iter().flat_map(|span| {
                     let starts = span.clone().step_by(LARGEST_STAGED as usize);
                     starts.map(|start| start..span.end.min(start + LARGEST_STAGED))
                 });
-                return copy(
-                    queue,
-                    &call,
-                    places,
-                    &pieces.collect::<Vec<_>>(),
-                    (timing, true),
-                );
+                return pieces
+                    .try_for_each(|piece| copy(queue, &call, places, &[piece], (timing, true)));
             }
             copy(
                 queue,

@@ -5,6 +5,8 @@ mod beside;
 mod callers;
 mod chart;
 mod copies;
+mod crowded;
+mod files;
 mod footprint;
 mod launch;
 mod lookup;
@@ -15,6 +17,7 @@ mod shapes;
 mod soak;
 mod streaming;
 mod sweep;
+mod unified;
 
 use std::fmt;
 use std::time::Duration;
@@ -34,7 +37,7 @@ pub enum Group {
     Sweep,
     /// Batches of pieces, and 2-D blocks
     Shapes,
-    /// Asynchronous copies, concurrent callers, and a file
+    /// Asynchronous copies, concurrent callers, and files
     Streaming,
     /// Calls beside busy streams, and the CPU time of queuing and waiting
     Beside,
@@ -48,6 +51,8 @@ pub enum Group {
     Lookup,
     /// Launches, the data environment and the profile
     Offload,
+    /// Unified buffers, within the device limit and past it
+    Unified,
     /// Managed memory; it needs --managed
     Managed,
     /// Minutes of mixed load, judged on whether memory use stays flat
@@ -78,6 +83,7 @@ impl Group {
                 [("Pointer lookup, each call", on_heap(Task::Lookup))],
             ),
             Self::Offload => offload::run(runner)?,
+            Self::Unified => unified::run(runner),
             Self::Managed => tables(runner, [("Managed memory", on_heap(Task::Managed))]),
             Self::Soak => soak::run(runner, Duration::from_secs_f64(soak_minutes * 60.0)),
         })
@@ -107,6 +113,7 @@ pub enum Task {
     Launches,
     Offloads,
     Profile(launch::Recording),
+    Unified(unified::Part),
     Managed,
     Soak(Duration),
 }
@@ -128,6 +135,7 @@ impl Task {
             Self::Shapes => shapes::measure(worker, gpu),
             Self::Streaming => {
                 streaming::measure(worker, gpu);
+                files::measure(worker, gpu);
                 callers::measure(worker, gpu);
             }
             Self::Beside(part) => beside::measure(worker, gpu, part)?,
@@ -137,6 +145,7 @@ impl Task {
             Self::Launches => launch::measure(worker, gpu),
             Self::Offloads => offload::measure(worker, gpu),
             Self::Profile(recording) => launch::measure_profile(worker, gpu, recording),
+            Self::Unified(part) => unified::measure(worker, gpu, part)?,
             Self::Managed => managed::measure(worker, gpu)?,
             Self::Soak(time) => soak::measure(worker, gpu, time)?,
             Self::Workload { .. } | Self::Footprint { .. } => {
