@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::image::advance;
+pub use super::image::advance;
 pub use super::{Deep, Image, Nested, Plain};
 
 /// The layout that C gives a struct of `fields`.

@@ -87,13 +87,13 @@ impl<'a> Image<'a> {
 
     /// Lays out `value` as the member of a struct or array that follows offset `next`, and moves that on.
     #[inline]
-    pub fn field<M, T: ?Sized + Deep<M>>(&mut self, next: &mut usize, value: &'a T) {
+    pub(super) fn field<M, T: ?Sized + Deep<M>>(&mut self, next: &mut usize, value: &'a T) {
         value.lay_out(self, advance(next, T::LAYOUT));
     }
 
     /// As [`field`](Self::field), for a kernel that may write.
     #[inline]
-    pub fn field_mut<M, T: ?Sized + Deep<M>>(&mut self, next: &mut usize, value: &'a mut T) {
+    pub(super) fn field_mut<M, T: ?Sized + Deep<M>>(&mut self, next: &mut usize, value: &'a mut T) {
         value.lay_out_mut(self, advance(next, T::LAYOUT));
     }
 
@@ -187,7 +187,7 @@ pub(super) const fn layout_of<T>() -> Layout {
 
 /// The offset of a member of `layout` that follows offset `next`, which moves to its end.
 #[inline]
-pub(super) const fn advance(next: &mut usize, layout: Layout) -> usize {
+pub const fn advance(next: &mut usize, layout: Layout) -> usize {
     let at = next.next_multiple_of(layout.align());
     *next = at + layout.size();
     at

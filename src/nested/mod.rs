@@ -41,6 +41,13 @@ pub(crate) use image::PlainArray;
 ///
 /// Any `Pod` type works as a field or an element, with no derive. Only the bound `T: Offload` in
 /// generic code does not cover another crate's `Pod` types: see [`Deep`].
+///
+/// A kernel could write a value that a `bool` or an enum cannot have, so they are refused:
+///
+/// ```compile_fail,E0277
+/// #[derive(cuheap::Offload)]
+/// struct Cell(f32, bool);
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not implement `Offload`",
     note = "add `#[derive(Offload)]` to a struct of your own",

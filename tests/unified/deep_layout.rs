@@ -189,3 +189,44 @@ fn structs_may_be_generic_borrow_and_recur() {
     let node = Node(vec![Node(vec![], Arc::new([]))], Arc::new([1, 2, 3]));
     assert!(matches!(words(&node), [1..=u64::MAX, 1, 1..=u64::MAX, 3]));
 }
+
+/// The derive needs no `unsafe`, and causes no warning, wherever the struct is declared.
+#[forbid(unsafe_code, warnings)]
+mod declared {
+    use cuheap::Offload;
+
+    #[derive(Default, Offload)]
+    struct Private<T>(T);
+
+    #[derive(Default, Offload)]
+    pub struct Public<T = u64>(u64, Private<T>);
+
+    #[derive(Default, Offload)]
+    pub struct Bounded<T: Offload, U>(T, U, Vec<Self>)
+    where
+        U: cuheap::Offload;
+
+    #[derive(Offload)]
+    pub struct Items<I: Iterator>(pub Vec<I::Item>);
+
+    macro_rules! declare {
+        ($name:ident, $field:ident: $type:ty) => {
+            #[derive(Default, Offload)]
+            pub struct $name {
+                r#type: u64,
+                $field: $type,
+            }
+        };
+    }
+    declare!(ByMacro, image: Vec<u8>);
+}
+
+#[test]
+fn structs_may_have_private_parts_and_bounds_of_their_own() {
+    use declared::*;
+
+    assert_eq!(second_word(&Public::<u64>::default()), 0);
+    assert_eq!(second_word(&Bounded::<u8, Vec<u8>>::default()), 0);
+    assert_eq!(second_word(&ByMacro::default()), 0);
+    assert_eq!(second_word(&Items::<std::ops::Range<u8>>(vec![1; 3])), 3);
+}

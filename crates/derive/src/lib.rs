@@ -3,7 +3,8 @@
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Attribute, Data, DeriveInput, Error, Ident, Member, Result, Type, parse_quote};
+use syn::{Attribute, Data, DeriveInput, Error, Generics, Ident, Member, Result, Type};
+use syn::{TypeParamBound, WherePredicate, parse_quote};
 
 /// Gives a struct a C layout for `read_deep` and `read_write_deep`: its fields in order, with C's
 /// padding. A field marked `#[offload(skip)]` is left out, and may have any type.
@@ -87,8 +88,13 @@ fn mentions(tokens: TokenStream, is_wanted: &dyn Fn(&Ident) -> bool) -> bool {
 /// The types of fields whose markers depend on the struct's type parameters, each once. A bound on a
 /// field that holds the struct itself would be circular, and the other bounds imply it.
 fn generic_types<'a>(input: &DeriveInput, fields: &[Field<'a>]) -> Vec<&'a Type> {
-    let is_parameter = |ident: &Ident| input.generics.type_params().any(|it| it.ident == *ident);
     let is_itself = |ident: &Ident| *ident == input.ident || ident == "Self";
+    let recurs = (fields.iter()).any(|field| mentions(field.ty.to_token_stream(), &is_itself));
+    // Such a field's marker is inferred, which a second bound on one parameter would prevent.
+    let is_parameter = |ident: &Ident| {
+        input.generics.type_params().any(|it| it.ident == *ident)
+            && !(recurs && is_declared_offload(&input.generics, ident))
+    };
     let mut types = Vec::new();
     for Field { ty, .. } in fields {
         if mentions(ty.to_token_stream(), &is_parameter)
@@ -99,6 +105,23 @@ fn generic_types<'a>(input: &DeriveInput, fields: &[Field<'a>]) -> Vec<&'a Type>
         }
     }
     types
+}
+
+/// Whether the struct itself asks for `parameter: Offload`.
+fn is_declared_offload(generics: &Generics, parameter: &Ident) -> bool {
+    let inline = generics.type_params().filter(|it| it.ident == *parameter);
+    let predicates = generics.where_clause.iter().flat_map(|it| &it.predicates);
+    let later = predicates.filter_map(|predicate| match predicate {
+        WherePredicate::Type(it) if *parameter == it.bounded_ty.to_token_stream().to_string() => {
+            Some(&it.bounds)
+        }
+        _ => None,
+    });
+    let mut bounds = inline.map(|it| &it.bounds).chain(later).flatten();
+    bounds.any(|bound| {
+        matches!(bound, TypeParamBound::Trait(bound)
+            if bound.path.segments.last().is_some_and(|last| last.ident == "Offload"))
+    })
 }
 
 fn position(types: &[&Type], wanted: &Type) -> Option<usize> {
@@ -113,16 +136,19 @@ fn expand(input: &DeriveInput) -> Result<TokenStream> {
         .map(|index| format_ident!("__M{index}"))
         .collect();
 
-    // `Deep` takes each generic field's marker as a parameter, and `Offload` names them all.
+    // The markers are parameters in both impls, since a field's type may be too private to name.
     let (mut deep, mut offload) = (input.generics.clone(), input.generics.clone());
     for (ty, marker) in generic.iter().zip(&markers) {
-        deep.params.push(parse_quote!(#marker));
-        (deep.make_where_clause().predicates).push(parse_quote!(#ty: __cuheap::Deep<#marker>));
-        (offload.make_where_clause().predicates).push(parse_quote!(#ty: ::cuheap::Offload));
+        for (generics, bound) in [
+            (&mut deep, quote!(__cuheap::Deep<#marker>)),
+            (&mut offload, quote!(::cuheap::Offload<Marker = #marker>)),
+        ] {
+            generics.params.push(parse_quote!(#marker));
+            (generics.make_where_clause().predicates).push(parse_quote!(#ty: #bound));
+        }
     }
     let mut deep_marker = quote!((#(#markers,)*));
-    let mut offload_marker =
-        quote!(__cuheap::Nested<(#(<#generic as ::cuheap::Offload>::Marker,)*)>);
+    let mut offload_marker = quote!(__cuheap::Nested<#deep_marker>);
 
     // A struct with no parameters may be `Pod` as well, and then travels as it is.
     let mut probe = TokenStream::new();
@@ -143,17 +169,14 @@ fn expand(input: &DeriveInput) -> Result<TokenStream> {
     }
 
     let (mut layouts, mut reads, mut writes) = (Vec::new(), Vec::new(), Vec::new());
-    // Named here, so that they stay hygienic under a field's span.
-    let (this, image, at) = (quote!(self), quote!(__image), quote!(__at));
     for Field { member, ty } in &fields {
         let marker = position(&generic, ty).map_or(quote!(_), |at| markers[at].to_token_stream());
-        // With the field's span, an error points at the field.
-        let span = ty.span();
-        layouts.push(quote_spanned!(span=> <#ty as __cuheap::Deep<#marker>>::LAYOUT));
-        reads.push(quote_spanned!(span=> #image.field::<#marker, #ty>(&mut #at, &#this.#member);));
-        writes.push(
-            quote_spanned!(span=> #image.field_mut::<#marker, #ty>(&mut #at, &mut #this.#member);),
-        );
+        // With the field's span an error points at the field, and with one path it is shown once.
+        let path = quote_spanned!(ty.span()=> <#ty as __cuheap::Deep<#marker>>);
+        let at = quote!(__cuheap::advance(&mut __at, #path::LAYOUT));
+        layouts.push(quote!(#path::LAYOUT));
+        reads.push(quote!((#path::lay_out)(&self.#member, __image, #at);));
+        writes.push(quote!((#path::lay_out_mut)(&mut self.#member, __image, #at);));
     }
 
     let (_, arguments, _) = input.generics.split_for_impl();
@@ -171,15 +194,15 @@ fn expand(input: &DeriveInput) -> Result<TokenStream> {
                 const LAYOUT: ::core::alloc::Layout = __cuheap::struct_layout(&[#(#layouts),*]);
 
                 #[inline]
-                fn lay_out<'__a>(&'__a self, #image: &mut __cuheap::Image<'__a>, mut #at: usize) {
+                fn lay_out<'__a>(&'__a self, __image: &mut __cuheap::Image<'__a>, mut __at: usize) {
                     #(#reads)*
                 }
 
                 #[inline]
                 fn lay_out_mut<'__a>(
                     &'__a mut self,
-                    #image: &mut __cuheap::Image<'__a>,
-                    mut #at: usize,
+                    __image: &mut __cuheap::Image<'__a>,
+                    mut __at: usize,
                 ) {
                     #(#writes)*
                 }

@@ -159,6 +159,17 @@ impl<'a> Launch<'a> {
     /// As [`read_deep`](Self::read_deep), for a kernel that writes too. Plain values come back; a
     /// change to a pointer or a length is ignored. What `value` only shares, through a `&`, an `Arc`
     /// or a read-only view, is only for reading.
+    ///
+    /// No part of `value` can be changed between this and the last `run`:
+    ///
+    /// ```compile_fail,E0499
+    /// # fn run(queue: &cuheap::Queue, kernel: &cuheap::cudarc::driver::CudaFunction, grid: cuheap::cudarc::driver::LaunchConfig) {
+    /// let (mut rows, mut launch) = (vec![vec![0u32; 4]], queue.launch(kernel));
+    /// launch.read_write_deep(&mut rows);
+    /// rows[0].push(1);
+    /// let _ = unsafe { launch.run(grid) };
+    /// # }
+    /// ```
     pub fn read_write_deep<T: ?Sized + Deep<M>, M>(&mut self, value: &'a mut T) -> &mut Self {
         self.nested(T::LAYOUT, |image, at| value.lay_out_mut(image, at))
     }
