@@ -75,19 +75,6 @@ impl fmt::Debug for Block {
     }
 }
 
-/// A block in the driver's view of a twin, or on a GPU.
-fn outside_the_heap(addr: usize) -> Option<Block> {
-    let Some((block, addressing)) = page_map::block_in_driver_view(addr) else {
-        return device_at(addr);
-    };
-    let (base, size) = (block.start, block.end.wrapping_sub(block.start));
-    Some(Block {
-        base,
-        size,
-        addressing,
-    })
-}
-
 /// Finds the block of cuheap's that holds an address, which may point anywhere inside it.
 ///
 /// This takes no lock, allocates nothing and never calls the driver, so it knows nothing of memory
@@ -107,11 +94,13 @@ fn outside_the_heap(addr: usize) -> Option<Block> {
 #[inline]
 pub fn lookup<T: ?Sized>(pointer: *const T) -> Option<Block> {
     // Taken apart, so that the rare path's result does not put the usual one's in memory.
-    let (base, size, addressing) = match page_map::block_at(pointer.addr()) {
+    let addr = pointer.addr();
+    let on_host = page_map::block_at(addr).or_else(|| page_map::block_in_driver_view(addr));
+    let (base, size, addressing) = match on_host {
         Some((block, addressing)) => (block.start, block.end.wrapping_sub(block.start), addressing),
         None => {
             std::hint::cold_path();
-            let block = outside_the_heap(pointer.addr())?;
+            let block = device_at(addr)?;
             (block.base, block.size, block.addressing)
         }
     };

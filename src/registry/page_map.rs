@@ -1,7 +1,7 @@
 //! A radix map of atomics over host memory.
 //!
 //! Each 2 MiB chunk names its [`SegmentEntry`], exactly. Each chunk that one [`SpanEntry`] covers names that
-//! span, and otherwise each of its pages does. SpanEntry entries are exact for live blocks only:
+//! span, and otherwise each of its pages does. Span entries are exact for live blocks only:
 //! they are overwritten, never cleared, so a free costs the map nothing.
 
 use std::ops::Range;
@@ -72,6 +72,7 @@ impl Addressing {
     }
 
     /// The same, for a view of the memory that lies `shift` bytes higher.
+    #[inline]
     fn shifted(self, shift: usize) -> Self {
         Self(self.0.wrapping_sub(shift as u64))
     }
@@ -269,10 +270,13 @@ pub(crate) fn driver_view_at(addr: usize) -> Option<&'static SegmentEntry> {
 }
 
 /// As [`block_at`], for an address in a twin's second view. The block is given in that view.
+#[inline]
 pub(super) fn block_in_driver_view(addr: usize) -> Option<(Range<usize>, Addressing)> {
-    let segment = driver_view_at(addr)?;
-    let shift = segment.driver_view().wrapping_sub(segment.range().start);
-    let (block, addressing) = block_at(addr.wrapping_sub(shift))?;
+    let segment = follow(&leaf(addr)?.driver_views[addr % LEAF / CHUNK])?;
+    let shift = (segment.driver_view()).wrapping_sub(segment.base.load(Relaxed));
+    // Past the segment's end, the rest of its last chunk has no spans in either view.
+    let twin = addr.wrapping_sub(shift);
+    let (block, addressing) = (span_at(twin)?.block_at(twin)?, segment.addressing());
     let block = block.start.wrapping_add(shift)..block.end.wrapping_add(shift);
     Some((block, addressing.shifted(shift)))
 }

@@ -74,7 +74,9 @@ fn copies_stay_right_across_forks() {
 fn exit_is_clean_with_work_in_flight() {
     // A policy that this constructor refuses says so, and is left out.
     let served = |&(variables, kind): &(_, Kind)| kind != Kind::Plain || variables == PLAIN;
-    for (round, (variables, _)) in (0..100).zip(policies().into_iter().filter(served).cycle()) {
+    // A real driver takes almost half a second to start in each.
+    let rounds = (0..100).step_by(if on_simulator() { 1 } else { 3 });
+    for (round, (variables, _)) in rounds.zip(policies().into_iter().filter(served).cycle()) {
         let outcome = isolated_outcome(variables, || {
             let queue = Queue::open(0).unwrap();
             let on_gpu = queue.upload(&filled(MIB, 1)).unwrap();

@@ -58,7 +58,8 @@ impl Record {
     }
 
     fn loss(&self) -> f64 {
-        median(self.losses.iter().copied()) / COPIES_IN_A_TURN as f64
+        // Noise can make a small loss come out below nothing.
+        median(self.losses.iter().copied()).max(0.0) / COPIES_IN_A_TURN as f64
     }
 }
 

@@ -56,6 +56,11 @@ pub fn measure(worker: &Worker, gpu: &Gpu) -> Result<()> {
             Ok(rows)
         });
     }
+    worker.case("lookup of a reference, 1 thread", |name| {
+        let references = boxes.iter().map(|it| probe(it[..].as_ptr(), it.len()));
+        let ours = lookup(1, &references.collect::<Vec<_>>())?;
+        Ok([row(name, ours, driver(1)?, Some(Target::Times(30.0)))])
+    });
     worker.case("kind_of, 1 thread", |name| {
         let is_pinned = |address, _| cuheap::kind_of(address as *const u8) == Kind::Pinned;
         Ok([row(

@@ -6,6 +6,7 @@ mod callers;
 mod chart;
 mod copies;
 mod crowded;
+mod deep;
 mod files;
 mod footprint;
 mod launch;

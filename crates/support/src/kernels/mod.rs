@@ -14,6 +14,11 @@
 //! | `multiply_add_f32` | `n: u64, b: *const f32, c: *const f32, a: *mut f32` | `a = c.mul_add(b, a)` |
 //! | `jacobi_f64` | `rows: u64, columns: u64, old: *const f64, new: *mut f64` | each inner cell of `new` is the mean of its four neighbours in `old` |
 //! | `sum_rows_f32` | `n: u64, layout: [u64; 3], rows: *const Vec<f32>, sums: *mut f32` | `sums[i] =` the sum of `rows[i]`; `layout` is [`vec_layout`] |
+//! | `sum_nested_f32` | `rows: *const Slice<Slice<f32>>, sums: *mut f32` | `sums[i] =` the sum of row `i` |
+//! | `add_to_rows_u32` | `n: u64, value: u32, rows: *const Slice<u32>` | adds `value` to `n` rows |
+//! | `heat_patches` | `mesh: *mut Mesh` | `cells += power * dt` and `steps += 1` in each patch |
+//! | `add_three_levels_u32` | `value: u32, planes: *mut Slice<Slice<Slice<u32>>>` | adds `value`, and ruins the inner pointers and lengths |
+//! | `increment_padded` | `all: *mut Slice<Padded>` | adds 1 to every number of a padded struct |
 //! | `accumulate_u32` | `n: u64, x: *const u32, y: *mut u32` | `y += x`, wrapping |
 //! | `count_and_add_u32` | `n: u64, first: u32, value: u32, data: *mut u32, count: *mut u64` | `*count +=` how many `data[i]` are `first + i`; then `data += value` unless that is 0. `data` is whole, aligned groups of four |
 //! | `poisson_f64` | `side: u64, x: *const f64, y: *mut f64` | each cell of the square `y` is 4 times that of `x`, less its neighbours |

@@ -53,6 +53,7 @@ pub fn measure(worker: &Worker, gpu: &Gpu, part: Part) -> Result<()> {
             });
             worker.case("launch on resident buffers", |name| resident(gpu, name));
             host::measure(worker, gpu);
+            super::deep::measure(worker, gpu);
             Ok(())
         }
         Part::Paging => paging::measure(worker, gpu),
