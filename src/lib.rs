@@ -64,7 +64,8 @@ pub use {allocator_api2, bytemuck, cudarc};
 pub use backing::kind_of;
 pub use base::{Fallback, Kind, Route};
 pub use buffer::{
-    Device, DeviceView, DeviceViewMut, Managed, Pinned, PinnedInPlace, Placement, View, ViewMut,
+    Device, DeviceView, DeviceViewMut, Managed, Pinned, PinnedInPlace, Placement, Shared, View,
+    ViewMut,
 };
 pub use config::{Config, Policy, settings};
 pub use copy::Queue;

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
+use std::sync::Arc;
 use std::{fmt, slice};
 
 use bytemuck::Pod;
@@ -9,8 +10,8 @@ use cudarc::driver::CudaSlice;
 
 use super::{Contents, DeviceView, DeviceViewMut};
 use crate::copy::{Queue, Source};
-use crate::gpu::{Access, ByteRange, DeviceMemory};
-use crate::{Kind, Result};
+use crate::gpu::{Access, ByteRange, DeviceMemory, new_slice};
+use crate::{Failed, Kind, Result};
 
 /// A `T` or `[T]` in a GPU's memory.
 ///
@@ -22,7 +23,10 @@ use crate::{Kind, Result};
 /// The constructors return [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room,
 /// and the errors of [`Queue`]. None waits for other boxes' work.
 pub struct Device<T: ?Sized> {
-    memory: DeviceMemory,
+    /// Shared by the pieces of a box that has been split, each of which has its own bytes of it.
+    memory: Arc<DeviceMemory>,
+    /// In bytes.
+    offset: usize,
     len: usize,
     _contents: PhantomData<T>,
 }
@@ -30,11 +34,17 @@ pub struct Device<T: ?Sized> {
 impl<T: ?Sized + Contents> Device<T> {
     /// `len` elements that nothing has written. The queue's context must be current.
     fn allocate(queue: &Queue, len: usize) -> Result<Self> {
-        Ok(Self {
-            memory: DeviceMemory::new::<T::Elem>(queue.home(), len)?,
+        let memory = DeviceMemory::new::<T::Elem>(queue.home(), len)?;
+        Ok(Self::within(Arc::new(memory), 0, len))
+    }
+
+    fn within(memory: Arc<DeviceMemory>, offset: usize, len: usize) -> Self {
+        Self {
+            memory,
+            offset,
             len,
             _contents: PhantomData,
-        })
+        }
     }
 
     #[track_caller]
@@ -48,7 +58,7 @@ impl<T: ?Sized + Contents> Device<T> {
 
     #[inline]
     pub(super) fn tracked(&self) -> ByteRange<'_> {
-        self.memory.range::<T::Elem>(0, self.len)
+        self.memory.range::<T::Elem>(self.offset, self.len)
     }
 
     /// Always [`Kind::Device`].
@@ -64,7 +74,7 @@ impl<T: ?Sized + Contents> Device<T> {
     /// Its device address, which the host must not dereference. The box does not know of work
     /// that is queued on the bare address.
     pub fn as_ptr(&self) -> *const T::Elem {
-        self.memory.bytes().start as *const T::Elem
+        self.tracked().address as *const T::Elem
     }
 
     /// Waits for all the queued work that uses the box.
@@ -76,12 +86,31 @@ impl<T: ?Sized + Contents> Device<T> {
     }
 
     /// Hands the memory to cudarc, with no copy and no wait. The slice's uses come after the work that
-    /// is queued on the box.
+    /// is queued on the box. A piece of a box that has been split is copied, since cudarc frees only
+    /// whole blocks.
     ///
     /// # Errors
     /// Those of [`Queue`], for the queue that made the box.
+    #[track_caller]
     pub fn into_cuda_slice(self) -> Result<CudaSlice<T::Elem>> {
-        self.memory.into_slice(self.len)
+        let Self {
+            memory,
+            offset,
+            len,
+            ..
+        } = self;
+        let memory = match Arc::try_unwrap(memory) {
+            Ok(memory) if offset == 0 => return memory.into_slice(len),
+            memory => memory.map_or_else(|shared| shared, Arc::new),
+        };
+        let (queue, src) = (
+            Queue::new(memory.home().cudarc().clone()),
+            memory.range::<T::Elem>(offset, len),
+        );
+        let call = queue.call()?;
+        new_slice(&call, queue.home(), len, |dst| {
+            queue.copy_whole(&call, src, dst)
+        })
     }
 }
 
@@ -152,6 +181,88 @@ impl<T: Pod> Device<[T]> {
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> DeviceViewMut<'_, T> {
         DeviceViewMut::new(self.tracked().slice(range))
+    }
+
+    /// Views of the elements before `mid` and from it on.
+    ///
+    /// # Panics
+    /// If `mid` is greater than the length.
+    #[track_caller]
+    pub fn split_at_mut(&mut self, mid: usize) -> (DeviceViewMut<'_, T>, DeviceViewMut<'_, T>) {
+        self.view_mut(..).into_split(mid)
+    }
+
+    /// Splits the box into the first `mid` elements and the rest. The memory is freed with the last
+    /// of them.
+    ///
+    /// # Panics
+    /// If `mid` is greater than the length.
+    #[track_caller]
+    pub fn split(self, mid: usize) -> (Self, Self) {
+        let (head, tail) = self.view(..).into_split(mid);
+        (self.piece(head), self.piece(tail))
+    }
+
+    /// Splits the box into pieces of `len` elements, as [`split`](Self::split) does. The last may be
+    /// shorter.
+    ///
+    /// # Panics
+    /// If `len` is 0.
+    #[track_caller]
+    pub fn into_chunks(self, len: usize) -> Vec<Self> {
+        (self.view(..).into_chunks(len).map(|view| self.piece(view))).collect()
+    }
+
+    /// An owner for `view`, a part of this box. The caller gives the box up.
+    fn piece(&self, view: DeviceView<T>) -> Self {
+        let offset = view.tracked().address - self.memory.bytes().start;
+        Self::within(self.memory.clone(), offset as usize, view.len())
+    }
+
+    /// Shortens the box to `len` elements, if it is longer. The rest of its memory is freed with it.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// The same bytes as elements of another type, with no copy and no wait.
+    ///
+    /// # Errors
+    /// Those of [`DeviceView::cast`], with the box.
+    pub fn cast<U: Pod>(self) -> Result<Device<[U]>, Failed<Self>> {
+        match self.tracked().cast::<U>().map(|range| range.len) {
+            Ok(len) => Ok(Device::within(self.memory, self.offset, len)),
+            Err(error) => Err(Failed {
+                error,
+                buffer: self,
+            }),
+        }
+    }
+
+    /// Queues a copy of the elements at `src` to those from `dest` on, which may overlap them. It does
+    /// not wait.
+    ///
+    /// # Errors
+    /// Those of [`Queue::copy`]. Ranges that overlap need room for a temporary.
+    ///
+    /// # Panics
+    /// If either range does not lie within the box.
+    #[track_caller]
+    pub fn copy_within(
+        &mut self,
+        queue: &Queue,
+        src: impl RangeBounds<usize>,
+        dest: usize,
+    ) -> Result<()> {
+        let src = self.tracked().slice(src);
+        let dst = (self.tracked().slice(dest..).slice(..src.len)).with(Access::Write);
+        let overlaps = src.address.abs_diff(dst.address) < src.size as u64;
+        let apart =
+            (overlaps.then(|| Self::from_slice(queue, &DeviceView::<T>::new(src)))).transpose()?;
+        queue.copy_whole(
+            &queue.call()?,
+            apart.as_ref().map_or(src, Self::tracked),
+            dst,
+        )
     }
 }
 

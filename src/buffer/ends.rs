@@ -43,6 +43,7 @@ impl<T: Pod> Destination for ViewMut<'_, T> {}
 impl<T: Pod> Destination for DeviceViewMut<'_, T> {}
 
 impl<T: ?Sized + Contents + Send + 'static, M: HostMemory> Owned for HostBox<T, M> {}
+impl<T: ?Sized + Contents + Send + Sync + 'static, M: HostMemory> Owned for Arc<HostBox<T, M>> {}
 
 impl<T: Pod, B: Deref<Target = [T]> + Send, const W: bool> Source for PinnedInPlace<B, W> {
     type Elem = T;

@@ -282,15 +282,21 @@ impl<T, M: HostMemory> HostBox<[T], M> {
             Owner::Whole(allocation) => Arc::new(allocation),
             Owner::Piece(allocation) => allocation,
         };
-        let piece = |start: usize, len: usize| {
+        let piece = |start: usize, len: usize, is_last: bool| {
             // SAFETY: `start` lies within the slice.
             let first = unsafe { value.cast::<T>().add(start) };
             let (address, size) = (first.as_ptr() as u64, len * size_of::<T>());
-            let uses = uses.of_part(address..address + size as u64);
+            // Work may still be using elements that were truncated.
+            let end = if is_last {
+                u64::MAX
+            } else {
+                address + size as u64
+            };
+            let uses = uses.of_part(address..end);
             let value = NonNull::slice_from_raw_parts(first, len);
             Self::assemble(value, size, Owner::Piece(shared.clone()), uses)
         };
-        (piece(0, mid), piece(mid, len - mid))
+        (piece(0, mid, false), piece(mid, len - mid, true))
     }
 
     /// Splits the box into pieces of `len` elements, as [`split`](Self::split) does. The last may
@@ -326,6 +332,13 @@ impl<T: Pod, M: HostMemory> HostBox<[T], M> {
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T> {
         ViewMut::new(self.tracked().slice(range))
+    }
+
+    /// Shortens the box to `len` elements, if it is longer. It does not wait, and the rest of its memory
+    /// is freed with it.
+    pub fn truncate(&mut self, len: usize) {
+        self.value = NonNull::slice_from_raw_parts(self.value.cast(), len.min(self.len()));
+        self.size = self.len() * size_of::<T>();
     }
 }
 

@@ -7,6 +7,7 @@ mod host;
 mod host_construct;
 mod in_place;
 mod interop;
+mod shared;
 mod view;
 
 pub use contents::Contents;
@@ -15,4 +16,5 @@ pub use host::{HostBox, HostMemory, Managed, ManagedMemory, Pinned, PinnedMemory
 pub use host_construct::Placement;
 pub use in_place::PinnedInPlace;
 pub(crate) use interop::nominal_stream;
+pub use shared::Shared;
 pub use view::{DeviceView, DeviceViewMut, View, ViewMut};

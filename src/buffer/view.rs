@@ -51,6 +51,15 @@ macro_rules! view {
                 $shared::new(self.range.slice(range))
             }
 
+            /// The same bytes as elements of another type.
+            ///
+            /// # Errors
+            /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if they are not whole elements of it,
+            /// and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they are not aligned for it.
+            pub fn cast<U: Pod>(self) -> Result<$name<'a, U>> {
+                self.range.cast::<U>().map($name::new)
+            }
+
             /// The parts before `mid` and from it on.
             ///
             /// # Panics

@@ -211,6 +211,8 @@ impl Drop for Props {
 #[derive(Clone)]
 pub(super) struct Loan {
     pub(super) bytes: Range<u64>,
+    /// Whether it stands for borrows of several ranges, which may have other owners' bytes between them.
+    is_widened: bool,
     pub(super) access: Access,
     pub(super) borrower: Borrower,
     pub(super) props: Arc<Props>,
@@ -231,6 +233,7 @@ impl Loan {
         }
         Ok(Self {
             bytes,
+            is_widened: false,
             access,
             borrower,
             props,
@@ -240,7 +243,7 @@ impl Loan {
 
     /// Lets `borrower`, which [is](Borrower::is) the loan's, queue more work on the same terms as
     /// [`new`](Self::new).
-    pub(super) fn renew(&mut self, bytes: Range<u64>, borrower: Borrower) -> Result<()> {
+    pub(super) fn renew(&mut self, bytes: &Range<u64>, borrower: Borrower) -> Result<()> {
         // The handle may by now name a new stream, or a new thread's, which is not behind the loan's
         // earlier work. The event stands for that work only if cudarc has recorded it.
         let is_new_thread = borrower.thread_number != self.borrower.thread_number;
@@ -248,13 +251,23 @@ impl Loan {
             self.fence()?.hold_back(borrower.stream())?;
         }
         extend_event(borrower.stream(), self.props.handle())?;
-        (self.bytes, self.borrower) = (bytes, borrower);
+        self.is_widened |= self.bytes != *bytes;
+        self.bytes = self.bytes.start.min(bytes.start)..self.bytes.end.max(bytes.end);
+        self.borrower = borrower;
         Ok(())
     }
 
     pub(super) fn conflicts(&self, bytes: &Range<u64>, access: Access) -> bool {
         self.access.max(access) == Access::Write
             && self.bytes.start.max(bytes.start) < self.bytes.end.min(bytes.end)
+    }
+
+    /// Whether a conflicting borrow of `bytes` proves that all the loan's borrows are over.
+    pub(super) fn is_ended_by(&self, bytes: &Range<u64>) -> bool {
+        match self.is_widened {
+            true => bytes.start <= self.bytes.start && self.bytes.end <= bytes.end,
+            false => self.conflicts(bytes, Access::Write),
+        }
     }
 
     /// A fence behind the work so far, if that takes no driver call.

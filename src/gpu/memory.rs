@@ -131,7 +131,7 @@ impl DeviceMemory {
         let call = Call::begin(&owner)?;
         // SAFETY: `allocate` makes blocks as cudarc does, and only one of the two frees this one.
         let slice = unsafe { slice::adopt(owner.cudarc(), self.address, len) }?;
-        let handed = range_of_new(&call, &slice, self.size).and_then(|new| {
+        let handed = range_of_new(&call, &slice, slice.num_bytes()).and_then(|new| {
             let old = self.range::<u8>(0, self.size).with(Access::Write);
             call.submit(&[old, new], |_| Ok(Ending::Tracked.into()))
         });

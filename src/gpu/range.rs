@@ -15,7 +15,7 @@ use super::slice::SliceUses;
 use super::stream::Stream;
 use super::uses::Uses;
 use super::watcher;
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// An end of a copy, an argument of a kernel, or a part of a box, with its type erased. Having one
 /// is no licence to touch the bytes.
@@ -111,6 +111,24 @@ impl<'a> ByteRange<'a> {
             len: size / self.element_size().max(1),
             ..self
         }
+    }
+
+    /// The same bytes as `T`s, if they are whole and aligned ones.
+    pub(crate) fn cast<T>(self) -> Result<Self> {
+        let (size, align) = (size_of::<T>(), align_of::<T>());
+        if !self.size.is_multiple_of(size) {
+            let message = format_args!(
+                "{} bytes are not a whole number of {size}-byte elements",
+                self.size
+            );
+            return Err(Error::new(ErrorKind::LengthMismatch, message));
+        }
+        if !self.address.is_multiple_of(align as u64) {
+            let message = format_args!("{self} is not aligned to {align} bytes");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let len = self.size.checked_div(size).unwrap_or(0);
+        Ok(Self { len, ..self })
     }
 
     /// Some of the elements. It panics as slicing does.

@@ -64,7 +64,8 @@ struct Usage {
 enum User<'a> {
     Host,
     Stream(&'a Stream),
-    Borrower,
+    /// Code that borrows these bytes. Its loan may have been widened to more.
+    Borrower(&'a Range<u64>),
 }
 
 impl Usage {
@@ -79,6 +80,10 @@ impl Usage {
         if bytes.is_empty() {
             return Ok(fences);
         }
+        let borrowed = match by {
+            User::Borrower(borrowed) => borrowed,
+            User::Host | User::Stream(_) => bytes,
+        };
         self.intervals.for_each_conflict(bytes, access, |fence| {
             if !matches!(by, User::Stream(stream) if stream.is_behind(fence)) {
                 fences.insert(fence);
@@ -87,7 +92,7 @@ impl Usage {
         for loan in (self.loans.iter_mut()).filter(|loan| loan.conflicts(bytes, access)) {
             let fence = loan.fence()?;
             fences.insert(&fence);
-            if ends_loans {
+            if ends_loans && loan.is_ended_by(borrowed) {
                 loan.end = Some(fence);
             }
         }
@@ -222,17 +227,20 @@ impl Uses {
                 is_alike && loan.end.is_none() && (is_crowded || loan.bytes == bytes)
             });
             let old = renewed.map_or(&bytes, |index| &state.loans[index].bytes);
-            let bytes = old.start.min(bytes.start)..old.end.max(bytes.end);
+            let (borrowed, bytes) = (&bytes, old.start.min(bytes.start)..old.end.max(bytes.end));
 
             // Renewing a loan orders the new work after the old, so it is set aside as no conflict.
             let mut loan = renewed.map(|index| state.loans.remove(index));
-            let lent = (state.conflicts(&bytes, access, User::Borrower)).and_then(|fences| {
-                (fences.iter()).try_for_each(|fence| fence.hold_back(borrower.stream()))?;
-                match &mut loan {
-                    Some(loan) => loan.renew(bytes.clone(), borrower),
-                    None => Loan::new(bytes.clone(), access, borrower).map(|new| loan = Some(new)),
-                }
-            });
+            let lent =
+                (state.conflicts(&bytes, access, User::Borrower(borrowed))).and_then(|fences| {
+                    (fences.iter()).try_for_each(|fence| fence.hold_back(borrower.stream()))?;
+                    match &mut loan {
+                        Some(loan) => loan.renew(borrowed, borrower),
+                        None => {
+                            Loan::new(bytes.clone(), access, borrower).map(|new| loan = Some(new))
+                        }
+                    }
+                });
             if is_crowded {
                 let ends = state.loans.iter().filter_map(|loan| loan.end.as_ref());
                 ends.for_each(|end| drop(end.poll()));

@@ -135,6 +135,18 @@ impl Queue {
         self.copy_whole(&self.call()?, ByteRange::borrowed(bytes), dst)
     }
 
+    /// Copies a source of any element type to bytes of any alignment and the same size.
+    ///
+    /// # Errors
+    /// Those of [`copy`](Self::copy).
+    #[track_caller]
+    pub fn copy_to_bytes<S: ?Sized + Source>(&self, src: &S, bytes: &mut [u8]) -> Result<()> {
+        let src = src.byte_range(self.inspector()?);
+        require_same_length(src.len, whole_elements::<S::Elem>(bytes)?)?;
+        let dst = ByteRange::borrowed(&raw mut *bytes).with(Access::Write);
+        self.copy_whole(&self.call()?, src, dst)
+    }
+
     /// The path that [`copy`](Self::copy) would take between these ends on an idle queue, if staging
     /// memory can be had. Nothing is copied.
     ///

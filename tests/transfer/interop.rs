@@ -171,3 +171,31 @@ fn a_box_that_a_launch_reads_is_not_written_early() {
         assert_eq!(*sum, kernels::checksum(&[7; 100]));
     });
 }
+
+#[test]
+fn a_launch_on_one_of_many_parts_is_waited_for_though_a_neighbour_was_used_first() {
+    alone(|queue| {
+        let (stream, kernel) = (
+            queue.stream(),
+            kernels::load(queue.context(), "slow_add_u32"),
+        );
+        let mut words = Pinned::<[u32]>::zeroed(100);
+        let mut parts: Vec<_> = words.view_mut(..).into_chunks(1).collect();
+        let [lent @ .., neighbour, last] = &mut parts[..] else {
+            unreachable!()
+        };
+        // So many that the box keeps the later ones as one range, in which `neighbour` then lies.
+        lent.iter_mut()
+            .for_each(|part| _ = stream.launch_builder(&kernel).arg(part));
+        let (mut launch, nanoseconds) = (stream.launch_builder(&kernel), BRIEF.as_nanos() as u64);
+        launch
+            .arg(&nanoseconds)
+            .arg(&1u64)
+            .arg(&1u32)
+            .arg(&mut *last);
+        neighbour[0] = 7;
+        // SAFETY: the arguments are the kernel's.
+        unsafe { launch.launch(ONE_BLOCK) }.unwrap();
+        assert_eq!((neighbour[0], last[0]), (7, 1));
+    });
+}
