@@ -65,6 +65,10 @@ pub enum ErrorKind {
     StaleMapping,
     /// cuheap would not see this memory being freed, so it cannot stay mapped.
     Untracked,
+    /// A mapping would end with results that never reached the host.
+    LostResults,
+    /// The host has changed mapped data, and no update has told the GPU.
+    HostChanged,
 }
 
 impl Error {

@@ -401,7 +401,8 @@ impl<'a> Copying<'a> {
     }
 }
 
-/// Moves managed pages in bulk to where they are needed next, rather than fault by fault.
+/// A download ends by moving its pages to the host in bulk, rather than fault by fault. An upload
+/// leaves its source where it is: on the GPU, it would take the same room again.
 ///
 /// # Safety
 /// As for [`dma::direct`].
@@ -411,20 +412,19 @@ unsafe fn copy_managed(
     direction: Direction,
     scratch: &mut Scratch,
 ) -> Result<()> {
-    let prefetch = |to| {
-        let Shape::Runs(runs) = shape else { return };
+    // SAFETY: the caller keeps the memory and the scratch until the stream has passed.
+    unsafe {
+        match direction {
+            // Only this call names its source as the host's, and a kernel would fault the pages over.
+            Direction::Up => dma::pageable(stream, shape, direction),
+            Direction::Down => dma::direct(stream, shape, scratch),
+        }
+    }?;
+    if let (Direction::Down, Shape::Runs(runs)) = (direction, shape) {
         for run in runs.iter().filter(|run| run.len >= SMALLEST_PREFETCH) {
             // Only a hint: the copy is right without it.
-            let _ = driver::prefetch(run.host(direction) as usize, run.len, to, stream.raw());
+            let _ = driver::prefetch(run.dst as usize, run.len, None, stream.raw());
         }
-    };
-    if direction == Direction::Up {
-        prefetch(Some(stream.gpu().ordinal()));
-    }
-    // SAFETY: the caller keeps the memory and the scratch until the stream has passed.
-    unsafe { dma::direct(stream, shape, scratch) }?;
-    if direction == Direction::Down {
-        prefetch(None);
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::slice;
 use bytemuck::Pod;
 
 use super::clause::Clause;
-use super::construct::{Request, Requests};
+use super::erased::{ErasedClause, ErasedClauses};
 use super::section::HostRange;
 use crate::gpu::ByteRange;
 use crate::{DeviceView, DeviceViewMut, Source};
@@ -17,6 +17,9 @@ pub trait HostData {
 
     #[doc(hidden)]
     fn into_slice(self) -> Self::Slice;
+
+    #[doc(hidden)]
+    fn is_unified(&self) -> bool;
 }
 
 impl<'a, S: ?Sized + Source + AsRef<[S::Elem]>> HostData for &'a S {
@@ -25,6 +28,10 @@ impl<'a, S: ?Sized + Source + AsRef<[S::Elem]>> HostData for &'a S {
     fn into_slice(self) -> Self::Slice {
         self.as_ref()
     }
+
+    fn is_unified(&self) -> bool {
+        S::unified_range(self).is_some()
+    }
 }
 
 impl<'a, D: ?Sized + Source + AsMut<[D::Elem]>> HostData for &'a mut D {
@@ -32,6 +39,10 @@ impl<'a, D: ?Sized + Source + AsMut<[D::Elem]>> HostData for &'a mut D {
 
     fn into_slice(self) -> Self::Slice {
         self.as_mut()
+    }
+
+    fn is_unified(&self) -> bool {
+        D::unified_range(self).is_some()
     }
 }
 
@@ -103,45 +114,98 @@ impl<T: Pod> Slice for &mut [T] {
     }
 }
 
-/// A [`Clause`], or a tuple of up to twelve. Tuples nest.
+/// A [`Clause`], or a tuple of up to twelve, an array or a `Vec`. They nest.
 pub trait Clauses {
     /// Its slices, as [`Queue::region`](crate::Queue::region) lends them.
     type Host<'l>;
     /// Views of their mirrors, as [`Queue::mirrors`](crate::Queue::mirrors) lends them.
     type Mirrors<'l>;
 
+    /// The lengths of its `Vec`s.
     #[doc(hidden)]
-    fn list(self, requests: &mut Requests);
+    type Lengths;
+
+    #[doc(hidden)]
+    fn list(self, erased: &mut ErasedClauses) -> Self::Lengths;
 
     /// # Safety
-    /// `requests` are those of `list`, and each meets the terms of [`Slice::lend`].
+    /// Both arguments are those of `list`, and each clause meets the terms of [`Slice::lend`].
     #[doc(hidden)]
-    unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> Self::Host<'l>;
+    unsafe fn lend<'l>(
+        lengths: Self::Lengths,
+        erased: &mut slice::Iter<ErasedClause>,
+    ) -> Self::Host<'l>;
 
     /// # Safety
-    /// `mirrors` are in the order of `list`, and each meets the terms of [`Slice::view`].
+    /// `lengths` and the order of `mirrors` are those of `list`, and each mirror meets the terms of
+    /// [`Slice::view`].
     #[doc(hidden)]
-    unsafe fn views<'l>(mirrors: &mut impl Iterator<Item = ByteRange<'l>>) -> Self::Mirrors<'l>;
+    unsafe fn views<'l>(
+        lengths: Self::Lengths,
+        mirrors: &mut impl Iterator<Item = ByteRange<'l>>,
+    ) -> Self::Mirrors<'l>;
 }
 
 impl<S: Slice> Clauses for Clause<S> {
     type Host<'l> = S::Host<'l>;
     type Mirrors<'l> = S::Mirror<'l>;
+    type Lengths = ();
 
-    fn list(self, requests: &mut Requests) {
-        requests.push(self.request);
+    fn list(self, erased: &mut ErasedClauses) {
+        erased.push(self.erased);
     }
 
-    unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> S::Host<'l> {
-        // SAFETY: the next request is this clause's.
-        unsafe { S::lend(requests.next().expect("one for each clause").host) }
+    unsafe fn lend<'l>((): (), erased: &mut slice::Iter<ErasedClause>) -> S::Host<'l> {
+        // SAFETY: the next one is this clause.
+        unsafe { S::lend(erased.next().expect("one for each clause").host) }
     }
 
-    unsafe fn views<'l>(mirrors: &mut impl Iterator<Item = ByteRange<'l>>) -> S::Mirror<'l> {
+    unsafe fn views<'l>(
+        (): (),
+        mirrors: &mut impl Iterator<Item = ByteRange<'l>>,
+    ) -> S::Mirror<'l> {
         // SAFETY: the next mirror is this clause's.
         unsafe { S::view(mirrors.next().expect("one for each clause")) }
     }
 }
+
+/// Implements `Clauses` for a container of `C`s, given how to map one to another of its sort.
+macro_rules! container {
+    ([$($generics:tt)*] $type:ty, $host:ty, $mirrors:ty, $lengths:ty, $map:expr) => {
+        impl<C: Clauses, $($generics)*> Clauses for $type {
+            type Host<'l> = $host;
+            type Mirrors<'l> = $mirrors;
+            type Lengths = $lengths;
+
+            fn list(self, erased: &mut ErasedClauses) -> Self::Lengths {
+                $map(self, |part: C| part.list(erased))
+            }
+
+            unsafe fn lend<'l>(
+                lengths: Self::Lengths,
+                erased: &mut slice::Iter<ErasedClause>,
+            ) -> Self::Host<'l> {
+                // SAFETY: each part takes its own clauses, in the order of `list`.
+                $map(lengths, |part| unsafe { C::lend(part, erased) })
+            }
+
+            unsafe fn views<'l>(
+                lengths: Self::Lengths,
+                mirrors: &mut impl Iterator<Item = ByteRange<'l>>,
+            ) -> Self::Mirrors<'l> {
+                // SAFETY: each part takes its own mirrors, in the order of `list`.
+                $map(lengths, |part| unsafe { C::views(part, mirrors) })
+            }
+        }
+    };
+}
+
+fn map_vec<T, U>(parts: Vec<T>, map: impl FnMut(T) -> U) -> Vec<U> {
+    parts.into_iter().map(map).collect()
+}
+
+container!([] Vec<C>, Vec<C::Host<'l>>, Vec<C::Mirrors<'l>>, Vec<C::Lengths>, map_vec);
+container!([const N: usize] [C; N], [C::Host<'l>; N], [C::Mirrors<'l>; N], [C::Lengths; N], <[_; N]>::map);
 
 /// Implements `Clauses` for the tuple of these names, and for each of its tails.
 macro_rules! tuples {
@@ -151,24 +215,31 @@ macro_rules! tuples {
         tuples!($($rest)*);
     };
     (@one $($name:ident)*) => {
+        #[allow(non_snake_case)]
         impl<$($name: Clauses),*> Clauses for ($($name,)*) {
             type Host<'l> = ($($name::Host<'l>,)*);
             type Mirrors<'l> = ($($name::Mirrors<'l>,)*);
+            type Lengths = ($($name::Lengths,)*);
 
-            #[allow(non_snake_case)]
-            fn list(self, requests: &mut Requests) {
+            fn list(self, erased: &mut ErasedClauses) -> Self::Lengths {
                 let ($($name,)*) = self;
-                $($name.list(requests);)*
+                ($($name.list(erased),)*)
             }
 
-            unsafe fn lend<'l>(requests: &mut slice::Iter<Request>) -> Self::Host<'l> {
-                // SAFETY: each part takes its own requests, in the order of `list`.
-                unsafe { ($($name::lend(requests),)*) }
+            unsafe fn lend<'l>(
+                ($($name,)*): Self::Lengths,
+                erased: &mut slice::Iter<ErasedClause>,
+            ) -> Self::Host<'l> {
+                // SAFETY: each part takes its own clauses, in the order of `list`.
+                unsafe { ($($name::lend($name, erased),)*) }
             }
 
-            unsafe fn views<'l>(mirrors: &mut impl Iterator<Item = ByteRange<'l>>) -> Self::Mirrors<'l> {
+            unsafe fn views<'l>(
+                ($($name,)*): Self::Lengths,
+                mirrors: &mut impl Iterator<Item = ByteRange<'l>>,
+            ) -> Self::Mirrors<'l> {
                 // SAFETY: each part takes its own mirrors, in the order of `list`.
-                unsafe { ($($name::views(mirrors),)*) }
+                unsafe { ($($name::views($name, mirrors),)*) }
             }
         }
     };

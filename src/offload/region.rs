@@ -1,6 +1,7 @@
 //! Regions, and unscoped `enter` and `exit`.
 
-use super::construct::{Construct, IfAbsent, Request};
+use super::construct::Construct;
+use super::erased::{ErasedClause, ErasedClauses, IfAbsent};
 use super::fault;
 use super::lend::Clauses;
 use super::section::{Section, is_shared};
@@ -36,7 +37,8 @@ impl Queue {
     ///
     /// # Errors
     /// That of `body`; `NotPresent`, `PartlyPresent`, `NeverWritten` or `StaleMapping` for a clause
-    /// that cannot be met; or `OutOfMemory` if the GPU has no room for a mirror.
+    /// that cannot be met; `LostResults` or `HostChanged` if the end would lose what a kernel or the
+    /// host wrote; or `OutOfMemory` if the GPU has no room for a mirror.
     #[track_caller]
     pub fn region<C: Clauses, R>(
         &self,
@@ -56,14 +58,15 @@ impl Queue {
         clauses: C,
         body: impl for<'l> FnOnce(C::Host<'l>) -> Result<R, E>,
     ) -> Result<R, E> {
-        let requests = Request::all(clauses);
+        let mut erased = ErasedClauses::new();
+        let lengths = clauses.list(&mut erased);
         let mut construct = Construct::new(self, Timing::Blocking);
         // SAFETY: the clauses' borrows last for this call. `body` has them between the two halves,
         // whose blocking copies outlast no borrow.
         unsafe {
-            let holds = construct.enter(&requests, Counter::Structured)?;
-            let value = body(C::lend(&mut requests.iter()))?;
-            construct.leave(&requests, holds)?;
+            let holds = construct.enter(&erased, Counter::Structured)?;
+            let value = body(C::lend(lengths, &mut erased.iter()))?;
+            construct.leave(&erased, holds)?;
             Ok(value)
         }
     }
@@ -95,15 +98,16 @@ impl Queue {
         clauses: C,
         body: impl for<'l> FnOnce(C::Mirrors<'l>) -> Result<R, E>,
     ) -> Result<R, E> {
-        let requests = Request::all(clauses);
+        let mut erased = ErasedClauses::new();
+        let lengths = clauses.list(&mut erased);
         let mut construct = Construct::new(self, Timing::Blocking);
         // SAFETY: the clauses' borrows last for this call, and blocking copies outlast no borrow.
-        let holds = unsafe { construct.enter(&requests, Counter::Structured) }?;
+        let holds = unsafe { construct.enter(&erased, Counter::Structured) }?;
         let (site, shared) = (construct.site, SharedUses::default());
-        let held = || requests.iter().zip(&holds.mappings);
+        let held = || erased.iter().zip(&holds.mappings);
 
-        let mirrors = held().map(|(request, mapping)| {
-            let host = &request.host;
+        let mirrors = held().map(|(clause, mapping)| {
+            let host = &clause.host;
             let Some(mapping) = mapping else {
                 if host.size > 0 && !is_shared(host) {
                     return Err(fault::absent(site, host, self.ordinal(), None));
@@ -114,19 +118,16 @@ impl Queue {
                 };
                 return Ok(ByteRange { tracker, ..*host });
             };
-            mapping.require_aligned(site, host, request.align)?;
-            let written = mapping.require_written(&mapping.lock(host), site, host);
-            let is_output =
-                request.is_writable && !request.uploads && request.if_absent == IfAbsent::Map;
-            match written {
+            mapping.require_aligned(site, host, clause.align)?;
+            if clause.is_writable && !clause.uploads && clause.if_absent == IfAbsent::Map {
                 // Nothing shows how much of a view its user writes, and the rest must not be garbage.
-                Err(_) if is_output => {
-                    let call = construct.call()?;
-                    mapping
-                        .claim(Section::whole(*host))
-                        .clear_unwritten(&call)?;
+                if mapping.lock(host).first_gap(host).is_some() {
+                    let (call, section) = (construct.call()?, Section::whole(*host));
+                    mapping.begin_filling(section).clear_unwritten(&call)?;
                 }
-                written => written?,
+            } else {
+                // SAFETY: the clause's borrow lasts for this call.
+                unsafe { mapping.require_readable(&mapping.lock(host), site, host) }?;
             }
             Ok(mapping.mirror_of(host))
         });
@@ -135,17 +136,20 @@ impl Queue {
         let all_uses = mappings.map(|mapping| mapping.uses()).chain([&shared.0]);
         let loans_open: Vec<_> = all_uses.map(Uses::keep_loans_open).collect();
         // SAFETY: each is the mirror of its clause's slice, whose borrow lasts for this call.
-        let value = body(unsafe { C::views(&mut mirrors.into_iter()) })?;
+        let value = body(unsafe { C::views(lengths, &mut mirrors.into_iter()) })?;
         drop(loans_open);
 
         shared.wait()?;
-        for (Request { host, .. }, mapping) in held().filter(|(request, _)| request.is_writable) {
+        for (ErasedClause { host, .. }, mapping) in held().filter(|(clause, _)| clause.is_writable)
+        {
             if let Some(mapping) = mapping {
-                mapping.note_result(&mut mapping.lock(host), host);
+                mapping.lock(host).note_result(&mapping.host, host.bytes());
+                // SAFETY: the clause's borrow lasts for this call, and `body` had only the mirror.
+                unsafe { mapping.note_overwritten(host) };
             }
         }
         // SAFETY: `body` has given the views back, and blocking copies outlast no borrow.
-        unsafe { construct.leave(&requests, holds) }?;
+        unsafe { construct.leave(&erased, holds) }?;
         Ok(value)
     }
 
@@ -167,23 +171,28 @@ impl Queue {
     ///
     /// # Errors
     /// [`Untracked`](crate::ErrorKind::Untracked) unless the data is in a box or heap of cuheap's,
-    /// which notices if it is freed or moved; and those of [`region`](Self::region).
+    /// which notices if it is freed or moved; `LimitReached` if it is plain only because managed
+    /// memory ran out; and those of [`region`](Self::region).
     #[track_caller]
     pub fn enter(&self, clauses: impl Clauses) -> Result<()> {
         let mut construct = Construct::new(self, Timing::Blocking);
+        let mut erased = ErasedClauses::new();
+        clauses.list(&mut erased);
         // SAFETY: the clauses' borrows last for this call, and blocking copies outlast no borrow.
-        unsafe { construct.enter(&Request::all(clauses), Counter::Dynamic) }
-            .map(|holds| holds.keep())
+        unsafe { construct.enter(&erased, Counter::Dynamic) }.map(|holds| holds.keep())
     }
 
-    /// Undoes one [`enter`](Self::enter). It does nothing to data that no `enter` holds.
+    /// Undoes one [`enter`](Self::enter). It does nothing to data that no `enter` holds. A `Vec` that
+    /// has been emptied since still names its mapping.
     ///
     /// # Errors
-    /// Those of [`region`](Self::region). If a download fails, the data stays mapped.
+    /// Those of [`region`](Self::region). After an error, the data stays mapped.
     #[track_caller]
     pub fn exit(&self, clauses: impl Clauses) -> Result<()> {
+        let mut erased = ErasedClauses::new();
+        clauses.list(&mut erased);
         // SAFETY: the clauses' borrows last for this call, and blocking copies outlast no borrow.
-        unsafe { Construct::new(self, Timing::Blocking).exit(&Request::all(clauses)) }
+        unsafe { Construct::new(self, Timing::Blocking).exit(&erased) }
     }
 }
 

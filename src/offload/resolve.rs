@@ -6,20 +6,20 @@ use std::sync::{Arc, MutexGuard};
 use smallvec::SmallVec;
 
 use super::argument::{Argument, Mode};
-use super::mapping::{Mapping, State, overlap};
-use super::section::{is_managed, is_strict};
+use super::mapping::{Mapping, overlap};
+use super::mirror::MirrorState;
+use super::section::{is_managed, is_shared};
 use super::table::{Entries, Found, Table};
-use super::{fault, losses};
-use crate::Result;
+use super::{fault, linked, losses};
 use crate::backing::{self, Ask, Lease, Memory};
+use crate::config::machine::page_size;
 use crate::copy::{Queue, Shape, Timing, require_reachable};
 use crate::gpu::{Access, ByteRange, Call, DeviceMemory};
 use crate::unified::{Holds, Target};
+use crate::{Kind, Result};
 
 /// With no more pointer arguments than this, a launch keeps its lists on the stack.
 pub(super) const USUAL: usize = 8;
-/// A prefetch moves whole pages, so for less it would mostly move the neighbours.
-const SMALLEST_PREFETCH: usize = 4096;
 
 /// One pointer argument of a running launch.
 pub(super) struct Resolved<'a> {
@@ -105,10 +105,10 @@ impl<'a> Resolved<'a> {
             return Ok(());
         };
         let (site, host, mode) = (call.site(), self.data(), self.argument.mode);
-        losses::check(site, host)?;
+        losses::check_moved(site, host)?;
         self.place = match mode {
-            _ if (mode == Mode::Linked || !is_strict()) && is_managed(host) => Place::Managed,
-            Mode::Linked => return Err(fault::not_managed(site, host)),
+            Mode::Linked => self.place_linked(queue, call)?,
+            _ if is_shared(host) => Place::Managed,
             Mode::RequirePresent => {
                 return Err(fault::absent(site, host, queue.ordinal(), stale.as_deref()));
             }
@@ -116,6 +116,20 @@ impl<'a> Resolved<'a> {
             _ => Place::Temporary(Box::new(DeviceMemory::new::<u8>(queue.home(), host.size)?)),
         };
         Ok(())
+    }
+
+    /// The pointers in the data are the program's, so the kernel must know it by the same addresses.
+    fn place_linked(&self, queue: &Queue, call: &Call) -> Result<Place> {
+        let (site, host) = (call.site(), self.data());
+        let (place, kind) = match Place::pinned(host) {
+            _ if is_managed(host) => (Place::Managed, Kind::Managed),
+            Some(place @ Place::Pinned { address, .. }) if address == host.address => {
+                (place, Kind::Pinned)
+            }
+            _ => return Err(fault::not_linkable(site, host)),
+        };
+        // SAFETY: the launch has borrowed its arguments.
+        unsafe { linked::require_reachable_contents(queue, site, host, kind) }.map(|()| place)
     }
 
     /// What the kernel touches, given what [`hold_unified`] gave.
@@ -157,12 +171,14 @@ impl<'a> Resolved<'a> {
         }
     }
 
-    /// Refuses a read of a mirror that nothing has written.
+    /// Refuses a read of a mirror that nothing has written, or that the host has left behind.
     #[inline]
     pub(super) fn check_mirror(&self, call: &Call, locks: &mut [MirrorLock]) -> Result<()> {
         match &self.place {
             Place::Mirror(mapping) if self.argument.is_read => {
-                mapping.require_written(state_of(mapping, locks), call.site(), self.data())
+                let state = state_of(mapping, locks);
+                // SAFETY: the launch has borrowed its arguments.
+                unsafe { mapping.require_readable(state, call.site(), self.data()) }
             }
             _ => Ok(()),
         }
@@ -173,7 +189,12 @@ impl<'a> Resolved<'a> {
     pub(super) fn note_launch(&self, locks: &mut [MirrorLock]) {
         match (&self.place, self.data().access, self.data().uses()) {
             (Place::Mirror(mapping), Access::Write, _) => {
-                mapping.note_result(state_of(mapping, locks), self.data());
+                state_of(mapping, locks).note_result(&mapping.host, self.data().bytes());
+                if !self.argument.is_read {
+                    // SAFETY: the launch has borrowed the data exclusively, so only its box's work
+                    // can be writing it.
+                    unsafe { mapping.note_overwritten(self.data()) };
+                }
             }
             (_, Access::Read, Some(uses)) if self.argument.mode == Mode::Linked => {
                 uses.guard_interior_mutability();
@@ -189,8 +210,9 @@ impl<'a> Resolved<'a> {
             Place::Temporary(_) if self.argument.is_read => {
                 copy_implicitly(queue, call, [data, self.touched().with(Access::Write)])
             }
-            // Only a hint: the kernel is right without it.
-            Place::Managed if data.size >= SMALLEST_PREFETCH => {
+            // Only a hint: the kernel is right without it. It moves whole pages, so for less than
+            // one it would mostly move the neighbours.
+            Place::Managed if data.size >= page_size() => {
                 call.prefetch(data, Some(queue.ordinal())).map(drop)
             }
             _ => Ok(()),
@@ -236,7 +258,7 @@ fn copy_implicitly(queue: &Queue, call: &Call, [src, dst]: [ByteRange; 2]) -> Re
 }
 
 /// The locked state of a mapping that a launch uses.
-pub(super) type MirrorLock<'r> = (&'r Mapping, MutexGuard<'r, State>);
+pub(super) type MirrorLock<'r> = (&'r Mapping, MutexGuard<'r, MirrorState>);
 
 /// Locks each mapping of `arguments` once. It holds none while it waits, so it cannot deadlock.
 #[inline]
@@ -265,7 +287,7 @@ pub(super) fn lock_mirrors<'r>(
 }
 
 #[inline]
-fn state_of<'l>(mapping: &Mapping, locks: &'l mut [MirrorLock]) -> &'l mut State {
+fn state_of<'l>(mapping: &Mapping, locks: &'l mut [MirrorLock]) -> &'l mut MirrorState {
     let lock = locks
         .iter_mut()
         .find(|(locked, _)| ptr::eq(*locked, mapping));

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use crate::config::{Key, settings};
+use crate::config::{Key, Policy, settings};
 use crate::copy::{Direction, Rows, Run, Shape};
+use crate::counters::Stats;
 use crate::gpu::ByteRange;
 use crate::queue::{Rect, rows_between};
-use crate::{Kind, Result, kind_of};
+use crate::{Fallback, Kind, Result, kind_of, lookup};
 
 /// The addresses of a slice, which have no tracker and so borrow nothing.
 pub(super) type HostRange = ByteRange<'static>;
@@ -15,11 +16,33 @@ pub(super) fn is_strict() -> bool {
     settings().fix(Key::Strict).strict()
 }
 
+/// Whether the checks that read all of the host's data are made.
+pub(super) fn is_checked() -> bool {
+    cfg!(debug_assertions) || is_strict()
+}
+
+/// How often the program was served plain memory because `kind` had run out or was refused.
+pub(super) fn fallbacks(kind: Kind) -> u64 {
+    let stats = Stats::read([0; _]).kind(kind);
+    stats.fallbacks_for(Fallback::LimitReached) + stats.fallbacks_for(Fallback::Refused)
+}
+
+/// Whether `host` is plain memory where the program has reason to count on managed memory.
+pub(super) fn has_fallen_back(host: &ByteRange) -> bool {
+    let settings = settings();
+    settings.policy() == Policy::Managed
+        && settings.managed_limit() != Some(0)
+        && !is_strict()
+        && lookup(host.address as *const u8)
+            .is_some_and(|block| block.kind() == Kind::Plain && block.size() >= settings.min_size())
+        && fallbacks(Kind::Managed) > 0
+}
+
 pub(super) fn is_managed(host: &ByteRange) -> bool {
     kind_of(host.address as *const u8) == Kind::Managed
 }
 
-/// Whether kernels use this memory where it is, so that it never has a mirror.
+/// Whether kernels use this memory where it is, so that it needs no mirror.
 pub(super) fn is_shared(host: &ByteRange) -> bool {
     !is_strict() && is_managed(host)
 }
@@ -49,6 +72,10 @@ impl Section {
                 rows,
             },
         })
+    }
+
+    pub(super) fn is_strided(&self) -> bool {
+        self.rows.count * self.rows.first.len < self.span.size
     }
 
     pub(super) fn rows(&self) -> impl Iterator<Item = Range<u64>> {

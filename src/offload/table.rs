@@ -1,12 +1,12 @@
 //! The present table: one GPU's mappings, by host address.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
-use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use super::mapping::Mapping;
+use super::mirror::Mirror;
+use super::unmirrored::Unmirrored;
 use super::{Site, fault, losses};
 use crate::base::lock;
 use crate::base::reclaim::Request;
@@ -22,7 +22,7 @@ const LEAST_WEIGHT: usize = 4096;
 static TABLES: PerGpu<Table> = PerGpu::new();
 
 /// A mapping lives until both of its counts are zero.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Counter {
     /// Regions.
     Structured,
@@ -41,6 +41,7 @@ impl Table {
                 by_start: BTreeMap::new(),
                 recent: [const { None }; _],
                 bytes_until_sweep: SWEEP_SLACK,
+                unmirrored: Unmirrored::default(),
             }))
         })
     }
@@ -61,11 +62,13 @@ pub(super) fn sweep_all() -> Result<()> {
     (TABLES.all()).try_for_each(|(_, table)| table.lock().map(|mut entries| _ = entries.sweep()))
 }
 
-/// The reclaimer. Memory may have run short on a thread that holds a table's lock, so it skips a
-/// table that is locked.
+/// The reclaimer. Memory may have run short on a thread that holds a lock, so it skips what is
+/// locked.
 fn sweep_unlocked(request: &Request) -> usize {
     let is_asked = |gpu: &Gpu| request.wants(Kind::Device, Some(gpu.ordinal()));
-    let tables = TABLES.all().filter(|(gpu, _)| is_asked(gpu));
+    let tables = TABLES
+        .all()
+        .filter(|(gpu, _)| is_asked(gpu) && !losses::are_locked());
     tables
         .filter_map(|(_, table)| Some(table.0.try_lock().ok()?.sweep()))
         .sum()
@@ -78,6 +81,7 @@ pub(super) struct Entries {
     /// repeated lookup independent of the table's size.
     recent: [Option<Arc<Mapping>>; 1 << RECENT_BITS],
     bytes_until_sweep: usize,
+    pub(super) unmirrored: Unmirrored,
 }
 
 pub(super) enum Found {
@@ -133,6 +137,16 @@ impl Entries {
         mapping.is_some_and(|mapping| mapping.host.contains(host) && !mapping.is_stale())
     }
 
+    pub(super) fn starting_at(&self, address: u64) -> Option<Arc<Mapping>> {
+        let mapping = self.by_start.get(&address)?;
+        (!mapping.is_stale()).then(|| mapping.clone())
+    }
+
+    /// The mappings that are not stale, in order of address.
+    pub(super) fn live(&self) -> impl Iterator<Item = &Arc<Mapping>> {
+        self.by_start.values().filter(|mapping| !mapping.is_stale())
+    }
+
     /// `find` must have found its range absent under this lock.
     pub(super) fn insert(&mut self, mapping: Arc<Mapping>) {
         match self.bytes_until_sweep.checked_sub(weight(&mapping)) {
@@ -164,14 +178,24 @@ impl Entries {
         }
     }
 
-    /// Another thread may have ended `mapping` already, and mapped its range again.
-    fn remove(&mut self, mapping: &Arc<Mapping>) {
+    /// Another thread may have ended `mapping` already, and mapped its range again, which gives false.
+    fn remove(&mut self, mapping: &Arc<Mapping>) -> bool {
         let is_it = |other: &Arc<Mapping>| Arc::ptr_eq(other, mapping);
-        if self.by_start.get(&mapping.host.address).is_some_and(is_it) {
+        let is_here = self.by_start.get(&mapping.host.address).is_some_and(is_it);
+        if is_here {
             self.by_start.remove(&mapping.host.address);
             for slot in &mut self.recent {
                 slot.take_if(|recent| is_it(recent));
             }
+        }
+        is_here
+    }
+
+    /// Lets go of a stale mapping, and keeps a record of it that has no mirror.
+    pub(super) fn take_mirror_of(&mut self, stale: &Arc<Mapping>) {
+        if self.remove(stale) {
+            losses::note(stale);
+            (self.by_start).insert(stale.host.address, Arc::new(stale.without_mirror()));
         }
     }
 
@@ -183,7 +207,9 @@ impl Entries {
             .extract_if(.., |_, mapping| mapping.is_stale());
         for (_, mapping) in stale.collect::<Vec<_>>() {
             losses::note(&mapping);
-            freed += mapping.host.size;
+            if !matches!(mapping.mirror, Mirror::Freed) {
+                freed += mapping.host.size;
+            }
         }
         self.recent.fill(None);
         let live: usize = self.by_start.values().map(weight).sum();
@@ -194,41 +220,4 @@ impl Entries {
 
 fn weight(mapping: &Arc<Mapping>) -> usize {
     mapping.host.size.max(LEAST_WEIGHT)
-}
-
-/// One entry of a present table, as [`Queue::mappings`] found it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MappingInfo {
-    /// The host addresses.
-    pub host: Range<usize>,
-    /// The address of the mirror of `host.start`.
-    pub device_address: u64,
-    /// How many regions hold it.
-    pub structured: usize,
-    /// How many calls of [`Queue::enter`] hold it.
-    pub dynamic: usize,
-    /// The call that made it.
-    pub site: &'static Location<'static>,
-}
-
-impl Queue {
-    /// The present table of this queue's GPU, in order of host address.
-    pub fn mappings(&self) -> Vec<MappingInfo> {
-        let Ok(entries) = Table::of(self).lock() else {
-            return Vec::new();
-        };
-        let live = entries
-            .by_start
-            .values()
-            .filter(|mapping| !mapping.is_stale());
-        let describe = |mapping: &Arc<Mapping>| MappingInfo {
-            host: mapping.host.address as usize..mapping.host.bytes().end as usize,
-            device_address: mapping.device_address(mapping.host.address),
-            structured: entries.count(mapping, Counter::Structured),
-            dynamic: entries.count(mapping, Counter::Dynamic),
-            site: mapping.site,
-        };
-        live.map(describe).collect()
-    }
 }

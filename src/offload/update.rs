@@ -2,6 +2,7 @@
 
 use super::section::{Section, is_shared};
 use super::table::{Found, Table};
+use super::transfer::Wanted;
 use super::{fault, losses};
 use crate::copy::{Direction, Shape, Timing};
 use crate::gpu::{ByteRange, Fence};
@@ -44,7 +45,8 @@ impl Queue {
     /// mirror nothing has written keep their values.
     ///
     /// # Errors
-    /// `NeverWritten` if that is all of them, and those of [`update_device`](Self::update_device).
+    /// `NeverWritten` if that is all of them; `HostChanged` if the host is seen to have changed one
+    /// that would be overwritten; and those of [`update_device`](Self::update_device).
     #[track_caller]
     pub fn update_host<D: ?Sized + Source + AsMut<[D::Elem]>>(&self, data: &mut D) -> Result<()> {
         if let Some(hinted) = self.hint(data, None, Direction::Down) {
@@ -130,7 +132,7 @@ impl Queue {
         let mapping = match found {
             Found::Present(mapping) => mapping,
             Found::Absent(stale) => {
-                losses::check(site, host)?;
+                losses::check_moved(site, host)?;
                 return match is_shared(host) {
                     true => Ok(None),
                     false => Err(fault::absent(site, host, self.ordinal(), stale.as_deref())),
@@ -140,8 +142,8 @@ impl Queue {
         // SAFETY: the caller keeps the section borrowed for this direction until the fence has ended.
         unsafe {
             match direction {
-                Direction::Up => mapping.claim(section).upload(self, &call, timing),
-                Direction::Down => mapping.download(self, &call, &section, timing),
+                Direction::Up => mapping.begin_filling(section).upload(self, &call, timing),
+                Direction::Down => mapping.download(self, &call, &section, Wanted::Written, timing),
             }
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use cuheap::bytemuck::Pod;
 use cuheap::clause::{copy_in, copy_out};
 use cuheap::cudarc::driver::LaunchConfig;
-use cuheap::{Error, ErrorKind, Heap, Input, Output, Queue, Result};
+use cuheap::{Error, ErrorKind, Heap, Input, Linked, Output, Queue, Result};
 use cuheap_support::{isolated, kernels, managed_allowed, skip};
 
 /// A driver-visible heap, or `Heap::new()` if `TEST_TWINS` is set.
@@ -30,17 +30,17 @@ impl EitherHeap {
 // SAFETY: every call goes to the same heap.
 unsafe impl GlobalAlloc for EitherHeap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller's layout has a size, which is all that the heap asks.
         unsafe { self.chosen().alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the choice never changes, so the caller's live block and its layout are this heap's.
         unsafe { self.chosen().dealloc(block, layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the block is this heap's, since the choice never changes, and the caller has checked the size.
         unsafe { self.chosen().realloc(block, layout, size) }
     }
 }
@@ -55,6 +55,10 @@ pub const PINNED: Variables = &[("CUHEAP_POLICY", "pinned")];
 pub const TWINS: Variables = &[("CUHEAP_POLICY", "pinned"), ("TEST_TWINS", "1")];
 pub const MANAGED: Variables = &[("CUHEAP_POLICY", "managed")];
 pub const STRICT: Variables = &[("CUHEAP_POLICY", "managed"), ("CUHEAP_STRICT", "1")];
+/// A heap whose every block a kernel can reach, with no managed memory.
+pub const ALL_PINNED: Variables = &[PINNED[0], ("CUHEAP_MIN_SIZE", "0")];
+/// Host and mirror are compared, in release builds too.
+pub const COMPARED: Variables = &[PLAIN[0], STRICT[1]];
 pub const SIMULATED: Variables = &[("CUHEAP_SIM", "1")];
 
 /// The settings under which heap data needs a mirror.
@@ -217,4 +221,23 @@ pub fn assert_fails<T: Debug>(outcome: Result<T, Error>, kind: ErrorKind, words:
 pub fn shown<T>(data: &[T]) -> String {
     let range = data.as_ptr_range();
     format!("{:p}..{:p}", range.start, range.end)
+}
+
+pub const LITTLE_MANAGED: Variables = &[MANAGED[0], ("CUHEAP_MANAGED_LIMIT", "64M")];
+/// More elements of four bytes than `LITTLE_MANAGED` has room for.
+pub const OVER_THE_LIMIT: usize = 17 << 20;
+
+/// `sums[i] =` the sum of the `Vec<f32>` at `rows[i]`.
+#[track_caller]
+pub fn sum_rows(queue: &Queue, rows: &(impl Linked + ?Sized), sums: &mut [f32]) -> Result<()> {
+    let kernel = kernels::load(queue.context(), "sum_rows_f32");
+    let mut launch = queue.launch(&kernel);
+    launch.arg(sums.len()).arg(kernels::vec_layout());
+    // SAFETY: the tests pass a `Vec<f32>` for each sum, and the launch refuses those out of reach.
+    unsafe { launch.read_linked(rows).write(sums).run(GRID) }
+}
+
+/// Row `i` has `i` twos.
+pub fn triangle() -> Vec<Vec<f32>> {
+    (0..100).map(|len| vec![2.0; len]).collect()
 }

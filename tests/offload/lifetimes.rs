@@ -1,10 +1,11 @@
 //! A mirror never outlives its host data's identity.
 
 use std::mem;
+use std::time::{Duration, Instant};
 
 use cuheap::clause::{copy_in, copy_out, create, delete, present};
 use cuheap::{ErrorKind, Pinned, Queue, Result};
-use cuheap_support::sim;
+use cuheap_support::{Gate, sim};
 
 use crate::common::*;
 
@@ -47,7 +48,10 @@ fn new_data_at_an_old_address_never_gets_the_old_mirror() {
                 let (new, _old) = abandon(is_changed)?;
                 assert_eq!(sum(queue, &new), fives);
                 let (mut new, _old) = abandon(is_changed)?;
-                queue.exit(copy_out(&mut new))?;
+                // Results that were dropped may be the ones that this call wants.
+                while let Err(error) = queue.exit(copy_out(&mut new)) {
+                    assert_eq!(error.kind(), ErrorKind::StaleMapping);
+                }
                 assert_eq!(new[0], 5);
             }
 
@@ -241,5 +245,91 @@ fn abandoned_mirrors_give_their_memory_back() {
         let last = vec![0u8; 14 * SIZE];
         queue.enter(create(&last))?;
         queue.exit(delete(&last))
+    });
+}
+
+#[test]
+fn an_emptied_vec_still_names_its_mapping() {
+    under(EVERY_POLICY, |queue| {
+        let (mut batch, mut done) = (Vec::with_capacity(4), Vec::new());
+        for round in 1..=3 {
+            batch.push(100 * round);
+            queue.enter(copy_in(&batch))?;
+            add(queue, &mut batch, 1, 1)?;
+            queue.update_host(&mut batch)?;
+            done.append(&mut batch);
+            queue.exit(delete(&batch))?;
+        }
+        assert_eq!((done, queue.mappings()), (vec![101, 201, 301], vec![]));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_empty_part_leaves_its_neighbour_entered() {
+    under(EVERY_POLICY, |queue| {
+        let mut data = vec![1u32; 4];
+        let (empty, rest) = data.split_at_mut(0);
+        queue.enter((copy_in(&*empty), copy_in(&*rest)))?;
+        add(queue, rest, 4, 1)?;
+        queue.exit(delete(&*empty))?;
+        queue.exit(copy_out(rest))?;
+        assert_eq!(data, [2; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn every_one_of_many_grown_vecs_gets_the_error() {
+    under(&[PLAIN], |queue| {
+        let all = (0..5000).map(|_| ahead_of_host(queue, vec![1; 4]));
+        let mut all = all.collect::<Result<Vec<_>>>()?;
+        all.iter_mut().for_each(|data| data.reserve(100));
+        for (index, data) in all.iter_mut().enumerate() {
+            let outcome = match index % 2 {
+                0 => queue.exit(copy_out(data)),
+                _ => sum(queue, data).map(drop),
+            };
+            assert_fails(outcome, ErrorKind::StaleMapping, &["has moved"]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn data_that_replaced_an_entered_vec_does_not_pass_for_its_results() {
+    under(SEPARATE, |queue| {
+        let mut never_entered = vec![1u32; 4];
+        drop(entered(queue, vec![1u32; 4])?);
+        queue.exit(copy_out(&mut never_entered))?;
+
+        let mut data = ahead_of_host(queue, vec![1; 100])?;
+        data = data.iter().copied().chain([1]).collect();
+        let words = [&shown(&data), "(100 elements) from", "replaced", "`exit`"];
+        let outcome = queue.exit(copy_out(&mut data));
+        assert_fails(outcome, ErrorKind::StaleMapping, &words);
+        queue.exit(copy_out(&mut never_entered))
+    });
+}
+
+#[test]
+fn a_dropped_vec_gives_its_mirror_to_cudarc_with_no_further_call() {
+    under(&[SIMULATED], |queue| {
+        const LEN: usize = 8 << 20;
+        sim::set_device_bytes(6 * LEN);
+        let stream = queue.context().new_stream()?;
+        let mut data = entered(queue, vec![0u32; LEN])?;
+        let gate = Gate::on(queue.stream());
+        add(queue, &mut data, 1, 1)?;
+        drop(data);
+        std::thread::sleep(A_WHILE);
+        assert!(stream.alloc_zeros::<u32>(LEN).is_err(), "a kernel uses it");
+        drop(gate);
+        let deadline = Instant::now() + Duration::from_secs(5);
+        while stream.alloc_zeros::<u32>(LEN).is_err() {
+            assert!(Instant::now() < deadline, "the mirror was kept");
+            std::thread::sleep(A_WHILE / 10);
+        }
+        Ok(())
     });
 }

@@ -5,15 +5,20 @@
 
 mod common;
 
+mod changes;
 mod examples;
 mod faults;
+mod forms;
 mod launch;
 mod lifetimes;
+mod linked;
 mod managed;
 mod model;
 mod ordering;
 mod profile;
 mod regions;
+mod results;
+mod unified;
 mod updates;
 
 cuheap_support::init!();

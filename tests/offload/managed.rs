@@ -1,29 +1,10 @@
 //! Managed memory is used where it is.
 
-use cuheap::clause::{copy, copy_in, present};
-use cuheap::{ErrorKind, Linked, Managed, Queue, Result, profile};
+use cuheap::clause::{copy, copy_in, copy_out, create, delete, present};
+use cuheap::{Device, ErrorKind, Managed, Rect, profile};
 use cuheap_support::{kernels, on_simulator, sim};
 
 use crate::common::*;
-
-fn sum_rows(queue: &Queue, rows: &(impl Linked + ?Sized), sums: &mut [f32]) -> Result<()> {
-    let kernel = kernels::load(queue.context(), "sum_rows_f32");
-    let layout = kernels::vec_layout();
-    // SAFETY: the tests pass a `Vec<f32>` on the managed heap for each sum.
-    unsafe {
-        queue
-            .launch(&kernel)
-            .arg(sums.len())
-            .arg(layout)
-            .read_linked(rows)
-            .write(sums)
-            .run(GRID)
-    }
-}
-
-fn triangle() -> Vec<Vec<f32>> {
-    (0..100).map(|len| vec![2.0; len]).collect()
-}
 
 #[test]
 fn a_kernel_walks_a_vec_of_vecs_with_no_copy() {
@@ -43,25 +24,6 @@ fn a_kernel_walks_a_vec_of_vecs_with_no_copy() {
         )?;
         assert_eq!(sums, expected);
         assert_eq!(profile::report().transfers(), 0);
-        Ok(())
-    });
-}
-
-#[test]
-fn linked_data_must_be_managed() {
-    under(&[PLAIN], |queue| {
-        let rows = triangle();
-        let words = [&shown(&rows), "managed.rs:", "CUHEAP_POLICY=managed"];
-        assert_fails(
-            sum_rows(queue, &rows, &mut [0.0; 100]),
-            ErrorKind::NotPresent,
-            &words,
-        );
-        Ok(())
-    });
-    under(&[MANAGED], |queue| {
-        let outcome = sum_rows(queue, &[vec![1.0f32]], &mut [0.0]);
-        assert_fails(outcome, ErrorKind::NotPresent, &["on the stack"]);
         Ok(())
     });
 }
@@ -133,8 +95,68 @@ fn managed_data_is_its_own_mirror() {
 fn strict_mode_shows_a_missing_update() {
     under(&[STRICT], |queue| {
         let mut data = vec![1u32; 4];
-        queue.region(copy_in(&mut data), |data| add(queue, data, 4, 1))?;
+        let outcome = queue.region(copy_in(&mut data), |data| add(queue, data, 4, 1));
+        assert_fails(outcome, ErrorKind::LostResults, &[]);
+        Ok(())
+    });
+}
+
+#[test]
+fn zeroed_gives_the_same_answer_under_every_policy() {
+    under(EVERY_POLICY, |queue| {
+        let mut data = vec![9u32; 4];
+        queue.region(copy_out(&mut data).zeroed(), |data| add(queue, data, 4, 1))?;
         assert_eq!(data, [1; 4]);
+        let sum_of_zeroed = |data: &[u32]| queue.region(create(data).zeroed(), |it| sum(queue, it));
+        assert_eq!((sum_of_zeroed(&data)?, data[0]), (0, 1));
+
+        // Present data is not zeroed.
+        assert_eq!(
+            queue.region(copy_in(&data), |it| sum_of_zeroed(&it[1..]))?,
+            3
+        );
+        queue.enter(copy_in(&data))?;
+        assert_eq!(sum_of_zeroed(&data)?, 4);
+        queue.exit(delete(&data))?;
+        assert_eq!(sum_of_zeroed(&data)?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn enter_refuses_data_that_the_managed_limit_has_made_plain() {
+    under(&[LITTLE_MANAGED], |queue| {
+        let mut data = vec![1u32; OVER_THE_LIMIT];
+        let words = [&shown(&data), "CUHEAP_MANAGED_LIMIT", "`.separate()`"];
+        assert_fails(queue.enter(copy_in(&data)), ErrorKind::LimitReached, &words);
+        let outcome = queue.update_host(&mut data);
+        assert_fails(outcome, ErrorKind::NotPresent, &words[..2]);
+
+        queue.region(copy(&mut data), |data| add(queue, data, 1, 1))?;
+        queue.enter(copy_in(&data).separate())?;
+        add(queue, &mut data, 1, 1)?;
+        assert_eq!(exited(queue, data)?[0], 3);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_upload_leaves_its_managed_source_on_the_host() {
+    const SIMULATED_MANAGED: Variables = &[MANAGED[0], SIMULATED[0]];
+    under(&[SIMULATED_MANAGED], |queue| {
+        const SIDE: usize = 1024;
+        let data: Vec<u32> = (0..(SIDE * SIDE) as u32).collect();
+        let mut on_gpu = Device::<[u32]>::zeroed(queue, data.len())?;
+        let block = || Rect::new(0..SIDE, 1..SIDE, SIDE);
+        let migrations = sim::migrations_during(|| {
+            queue.copy(&data, &mut on_gpu).unwrap();
+            queue.copy_2d(&data, block(), &mut on_gpu, block()).unwrap();
+            queue.synchronize().unwrap();
+        });
+        assert_eq!(migrations.count, 0);
+        let places = sim::places(data.as_ptr(), size_of_val(&data[..]));
+        assert_eq!(places, [sim::Place::Host]);
+        assert!(queue.download(&on_gpu)? == data);
         Ok(())
     });
 }

@@ -22,6 +22,8 @@ struct Model {
     host: [u32; LEN],
     /// `None` where nothing has written a mirror.
     device: [Option<u32>; LEN],
+    /// Where a kernel has written the mirror since the last copy.
+    results: [bool; LEN],
     entries: Vec<Entry>,
 }
 
@@ -46,14 +48,16 @@ impl Sort {
     ];
 
     fn on(self, data: &mut [u32]) -> Clause<&mut [u32]> {
-        match self {
+        let clause = match self {
             Self::Copy => clause::copy(data),
             Self::CopyIn => clause::copy_in(data),
             Self::CopyOut => clause::copy_out(data),
             Self::Create => clause::create(data),
             Self::Present => clause::present(data),
             Self::NoCreate => clause::no_create(data),
-        }
+        };
+        // The host writes at random, with no update.
+        clause.separate()
     }
 
     fn downloads(self) -> bool {
@@ -81,14 +85,31 @@ impl Model {
         range
             .clone()
             .for_each(|i| self.device[i] = Some(self.host[i]));
+        self.results[range.clone()].fill(false);
     }
 
-    fn download(&mut self, range: &Range<usize>) -> Outcome {
-        range
-            .clone()
-            .for_each(|i| self.host[i] = self.device[i].unwrap_or(self.host[i]));
+    fn download(&mut self, range: &Range<usize>, only_results: bool) -> Outcome {
+        for i in range.clone() {
+            if std::mem::take(&mut self.results[i]) || !only_results {
+                self.host[i] = self.device[i].unwrap_or(self.host[i]);
+            }
+        }
         let is_written = self.device[range.clone()].iter().any(Option::is_some);
         is_written.then_some(()).ok_or(ErrorKind::NeverWritten)
+    }
+
+    /// What the last holder does.
+    fn settle(&mut self, sort: Sort, range: &Range<usize>) -> Outcome {
+        if sort.downloads() {
+            self.download(range, true)?;
+        }
+        let mut mapped = self.require(range)?.range.clone();
+        let is_lost =
+            |i| self.results[i] && (!range.contains(&i) || self.device[i] != Some(self.host[i]));
+        match sort != Sort::Create && mapped.any(is_lost) {
+            true => Err(ErrorKind::LostResults),
+            false => Ok(()),
+        }
     }
 
     /// The entry that the clause is to count, if any.
@@ -103,6 +124,7 @@ impl Model {
                 dynamic: 0,
             });
             self.device[range.clone()].fill(None);
+            self.results[range.clone()].fill(false);
             if matches!(sort, Sort::Copy | Sort::CopyIn) {
                 self.upload(range);
             }
@@ -115,8 +137,8 @@ impl Model {
             return Ok(());
         };
         let left = if finalizes { 0 } else { entry.dynamic - 1 };
-        if left + entry.structured == 0 && sort.downloads() {
-            self.download(range)?;
+        if left + entry.structured == 0 {
+            self.settle(sort, range)?;
         }
         self.require(range)?.dynamic = left;
         Ok(())
@@ -125,8 +147,8 @@ impl Model {
     fn leave(&mut self, sort: Sort, range: &Range<usize>) -> Outcome {
         let entry = self.require(range)?;
         entry.structured -= 1;
-        match entry.structured + entry.dynamic == 0 && sort.downloads() {
-            true => self.download(range),
+        match entry.structured + entry.dynamic == 0 {
+            true => self.settle(sort, range),
             false => Ok(()),
         }
     }
@@ -142,6 +164,7 @@ impl Model {
             range
                 .clone()
                 .for_each(|i| self.device[i] = Some(new(self.device[i].unwrap_or(0))));
+            self.results[range.clone()].fill(true);
         }
         Ok(())
     }
@@ -248,7 +271,7 @@ impl Player {
                 model
                     .require(range)
                     .map(drop)
-                    .and_then(|()| model.download(range)),
+                    .and_then(|()| model.download(range, false)),
             ),
             8 => (
                 add(queue, part, range.len(), value),
@@ -280,6 +303,7 @@ fn the_table_follows_the_model() {
                 model: Model {
                     host: [0; LEN],
                     device: [None; LEN],
+                    results: [false; LEN],
                     entries: Vec::new(),
                 },
                 base: data.as_ptr().addr(),

@@ -54,7 +54,7 @@ fn an_overlap_is_an_error_a_part_is_a_hit_and_a_neighbour_is_new() {
 #[test]
 fn the_last_holder_decides_on_the_download() -> Result<()> {
     let (queue, mut data) = (queue(), vec![1u32; 4]);
-    queue.region(copy_in(&mut data), |data| {
+    queue.region(copy_in(&mut data).discard(), |data| {
         queue.region(copy(data), |data| add(&queue, data, 4, 1))
     })?;
     assert_eq!(data, [1; 4]);
@@ -62,7 +62,7 @@ fn the_last_holder_decides_on_the_download() -> Result<()> {
     queue.enter(copy_in(&data))?;
     queue.region(copy(&mut data), |data| add(&queue, data, 4, 1))?;
     assert_eq!(data, [1; 4]);
-    queue.exit(copy_out(&mut data[2..]))?;
+    queue.exit(copy_out(&mut data[2..]).discard())?;
     assert_eq!(
         (&data[..], queue.is_present(&data[..2])),
         (&[1, 1, 2, 2][..], false)
@@ -73,7 +73,7 @@ fn the_last_holder_decides_on_the_download() -> Result<()> {
 #[test]
 fn exit_and_finalize_leave_a_region_its_mapping() -> Result<()> {
     let (queue, mut data) = (queue(), vec![1u32; 4]);
-    queue.exit(copy_out(&mut data))?;
+    queue.exit(delete(&data))?;
     queue.region(copy(&mut data), |data| {
         queue.exit(copy_out(data))?;
         (0..3).try_for_each(|_| queue.enter(present(&*data)))?;

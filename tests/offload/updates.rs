@@ -10,7 +10,8 @@ use crate::common::*;
 #[test]
 fn an_update_moves_just_the_part_that_it_names() -> Result<()> {
     let queue = queue();
-    let mut data = entered(&queue, vec![1u32; 6])?;
+    let mut data = vec![1u32; 6];
+    queue.enter(copy_in(&data).separate())?;
     data.fill(2);
     queue.update_device(&data[1..3])?;
     add(&queue, &mut data, 6, 10)?;
@@ -44,7 +45,8 @@ fn faces_move_both_ways() {
             rect.rows.contains(&(i / PITCH)) && rect.columns.contains(&(i % PITCH))
         };
         for is_queued in [false, true] {
-            let mut matrix = entered(queue, vec![1u32; PITCH * PITCH])?;
+            let mut matrix = vec![1u32; PITCH * PITCH];
+            queue.enter(copy_in(&matrix).separate())?;
             matrix.fill(2);
             if is_queued {
                 queue.scope(|scope| {
@@ -79,7 +81,7 @@ fn faces_move_both_ways() {
 fn a_face_writes_only_its_own_cells() -> Result<()> {
     let (queue, mut matrix) = (queue(), [1u32; 9]);
     let column = |index| Rect::new(0..3, index..index + 1, 3);
-    queue.region(create(&mut matrix), |matrix| {
+    queue.region(create(&mut matrix).separate(), |matrix| {
         queue.update_device_2d(matrix, column(1))?;
         assert_fails(sum(&queue, &matrix[1..3]), ErrorKind::NeverWritten, &[]);
         assert_fails(
@@ -158,7 +160,7 @@ fn chunks_go_up_are_changed_and_come_down_on_three_queues() {
 #[test]
 fn handles_give_the_slice_back_and_may_be_forgotten() -> Result<()> {
     let (queue, mut data) = (queue(), vec![1u32; 100_000]);
-    queue.region(copy(&mut data), |data| {
+    queue.region(copy(&mut data).separate(), |data| {
         stall(&queue, A_WHILE);
         queue.scope(|scope| {
             let data = scope.update_device(data)?.wait()?;
