@@ -41,15 +41,16 @@ pub(crate) struct Sample {
 /// Tells when some work ran, once it has ended; `None` if that cannot be known.
 pub(crate) type Timer = Box<dyn FnMut() -> Poll<Option<Range<Instant>>> + Send>;
 
-type Key = (&'static Location<'static>, Activity, Cause, &'static str);
+type EntryKey = (&'static Location<'static>, Activity, Cause, &'static str);
 
-struct Tally {
+/// An entry that samples are still added to.
+struct OpenEntry {
     entry: Entry,
     /// How often each range of host memory, by address and size, went up.
     sources: HashMap<(u64, usize), u64>,
 }
 
-impl Tally {
+impl OpenEntry {
     fn add(&mut self, sample: &Sample) {
         self.entry.count += 1;
         self.entry.bytes += sample.bytes as u64;
@@ -83,7 +84,7 @@ impl Tally {
 struct Pending {
     /// How many samples came before it.
     serial: u64,
-    key: Key,
+    key: EntryKey,
     bytes: usize,
     track: Track,
     timer: Timer,
@@ -91,7 +92,7 @@ struct Pending {
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    tallies: BTreeMap<Key, Tally>,
+    entries: BTreeMap<EntryKey, OpenEntry>,
     /// Samples whose times are not known yet, oldest first.
     pending: VecDeque<Pending>,
     /// How many samples there have been.
@@ -111,7 +112,7 @@ pub(crate) fn record(sample: &Sample, timer: Timer) {
     let reason = sample.path.map_or("", Path::reason);
     let key = (sample.site, sample.activity, sample.cause, reason);
     let mut ledger = ledger();
-    let tally = ledger.tallies.entry(key).or_insert_with(|| Tally {
+    let open = ledger.entries.entry(key).or_insert_with(|| OpenEntry {
         entry: Entry {
             site: sample.site,
             activity: sample.activity,
@@ -127,7 +128,7 @@ pub(crate) fn record(sample: &Sample, timer: Timer) {
         },
         sources: HashMap::new(),
     });
-    tally.add(sample);
+    open.add(sample);
     let serial = ledger.recorded;
     ledger.recorded += 1;
     ledger.pending.push_back(Pending {
@@ -190,26 +191,26 @@ impl Ledger {
         let Poll::Ready(span) = (sample.timer)() else {
             return false;
         };
-        if let (Some(span), Some(tally)) = (span, self.tallies.get_mut(&sample.key)) {
-            tally.entry.time += span.end - span.start;
+        if let (Some(span), Some(open)) = (span, self.entries.get_mut(&sample.key)) {
+            open.entry.time += span.end - span.start;
             if let Some(trace) = &mut self.trace {
-                trace.add(&tally.entry, sample.bytes, sample.track, span);
+                trace.add(&open.entry, sample.bytes, sample.track, span);
             }
         }
         true
     }
 
     pub(super) fn report(&self) -> Report {
-        let entries = self.tallies.values().map(|tally| &tally.entry);
+        let entries = self.entries.values().map(|open| &open.entry);
         Report {
             entries: entries.filter(|entry| entry.count > 0).cloned().collect(),
         }
     }
 
-    /// The tallies stay, for the trace of work that other threads have queued since the wait.
+    /// The entries stay, for the trace of work that other threads have queued since the wait.
     pub(super) fn take(&mut self) -> Report {
         let report = self.report();
-        for Tally { entry, sources } in self.tallies.values_mut() {
+        for OpenEntry { entry, sources } in self.entries.values_mut() {
             (entry.count, entry.bytes, entry.time, entry.repeat) = (0, 0, Duration::ZERO, None);
             sources.clear();
         }
