@@ -7,6 +7,15 @@ use serde_json::Value;
 
 cuheap_support::init!();
 
+/// The self-test's checks of the managed policy, as JSON strings.
+const OF_MANAGED_POLICY: [&str; 5] = [
+    "\"the managed policy\"",
+    "\"linked launches\"",
+    "\"advice\"",
+    "\"a fork of a managed heap\"",
+    "\"exit with a managed heap\"",
+];
+
 struct Run {
     status: i32,
     stdout: String,
@@ -75,6 +84,7 @@ fn the_selftest_passes_and_leaves_managed_memory_alone() {
     assert!(selftest.checks("passed").len() >= 12);
     let skipped = selftest.checks("skipped").join(" ");
     assert!(skipped.contains("Managed box") && skipped.contains("managed Vec"));
+    assert!(OF_MANAGED_POLICY.iter().all(|name| skipped.contains(name)));
 }
 
 #[test]
@@ -88,6 +98,26 @@ fn the_selftest_covers_managed_memory_and_two_gpus_when_it_can() {
     );
     assert_eq!(selftest.status, 0, "{}", selftest.stdout);
     assert!(selftest.checks("skipped").len() <= usize::from(!on_simulator()));
+    let passed = selftest.checks("passed").join(" ");
+    assert!(OF_MANAGED_POLICY.iter().all(|name| passed.contains(name)));
+}
+
+#[test]
+fn the_checks_of_the_managed_policy_fail_where_the_driver_does() {
+    if !on_simulator() {
+        return skip("needs the simulator");
+    }
+    for (refused, failed) in [
+        ("cuMemAllocManaged=801", &OF_MANAGED_POLICY[..]),
+        ("cuMemAdvise=1", &OF_MANAGED_POLICY[2..3]),
+    ] {
+        let arguments = ["selftest", "--managed", "--json"];
+        let selftest = run(&arguments, &[("CUHEAP_SIM_REFUSE", refused)]);
+        let mut found = selftest.checks("failed");
+        found.retain(|name| OF_MANAGED_POLICY.contains(&name.as_str()));
+        assert_eq!(found, failed, "{}", selftest.stdout);
+        assert_eq!(selftest.status, 1);
+    }
 }
 
 #[test]

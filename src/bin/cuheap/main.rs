@@ -1,5 +1,6 @@
 //! The `cuheap` command: what cuheap would do on this machine, and whether it works here.
 
+mod allocator;
 mod doctor;
 mod selftest;
 
@@ -7,11 +8,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use cuheap::Heap;
 
-// This constructor never serves managed memory, whatever the policy is.
 #[global_allocator]
-static HEAP: Heap = Heap::new();
+static HEAP: allocator::ChosenHeap = allocator::ChosenHeap;
 
 #[derive(Parser)]
 #[command(
@@ -34,7 +33,7 @@ enum Command {
     Doctor,
     /// Check the allocator and every copy path on this machine's GPU
     Selftest {
-        /// Check managed memory too; without this, none is allocated
+        /// Check managed memory and the managed policy too; without this, none is allocated
         #[arg(long)]
         managed: bool,
     },
@@ -56,6 +55,9 @@ struct Report {
 }
 
 fn main() -> ExitCode {
+    if let Some(status) = selftest::run_if_asked() {
+        return status;
+    }
     let arguments = Arguments::parse();
     let report = match arguments.command {
         Command::Doctor => doctor::run(),

@@ -1,5 +1,7 @@
 //! `cuheap selftest`.
 
+mod managed_policy;
+
 use std::error::Error;
 use std::fs::File;
 use std::io::Write;
@@ -13,6 +15,8 @@ use cuheap::{
 };
 use serde_json::json;
 
+pub use self::managed_policy::run_if_asked;
+use self::managed_policy::{advice, exit, fork, linked, policy};
 use crate::{Report, Verdict, open_queue, pattern};
 
 /// Larger than the staging memory of one copy, and no multiple of anything.
@@ -29,9 +33,10 @@ enum Check {
     OnHost(fn() -> Outcome),
     OnGpu(fn(&Queue) -> Outcome),
     OfManaged(fn(&Queue) -> Outcome),
+    OfManagedPolicy(fn(&Queue) -> Outcome),
 }
 
-const CHECKS: [(&str, Check); 15] = [
+const CHECKS: [(&str, Check); 20] = [
     ("the heap keeps its blocks apart", Check::OnHost(heap)),
     ("small pageable copies", Check::OnGpu(small)),
     ("staged copies", Check::OnGpu(staged)),
@@ -49,6 +54,11 @@ const CHECKS: [(&str, Check); 15] = [
     ("loading a file", Check::OnGpu(file)),
     ("copies of a Managed box", Check::OfManaged(managed)),
     ("copies of a managed Vec", Check::OfManaged(managed_vec)),
+    ("the managed policy", Check::OfManagedPolicy(policy)),
+    ("linked launches", Check::OfManagedPolicy(linked)),
+    ("advice", Check::OfManagedPolicy(advice)),
+    ("a fork of a managed heap", Check::OfManagedPolicy(fork)),
+    ("exit with a managed heap", Check::OfManagedPolicy(exit)),
     ("the heap's records agree", Check::OnHost(records)),
 ];
 
@@ -60,9 +70,10 @@ pub fn run(with_managed: bool) -> Report {
         let attempt = || match (check, &queue) {
             (Check::OnHost(check), _) => check(),
             (_, Err(_)) => Ok(Done::Skipped("there is no usable GPU".into())),
-            (Check::OfManaged(_), _) if !with_managed => {
+            (Check::OfManaged(_) | Check::OfManagedPolicy(_), _) if !with_managed => {
                 Ok(Done::Skipped("needs --managed".into()))
             }
+            (Check::OfManagedPolicy(_), _) => managed_policy::run_apart(name),
             (Check::OnGpu(check) | Check::OfManaged(check), Ok(queue)) => check(queue),
         };
         let outcome = panic::catch_unwind(panic::AssertUnwindSafe(attempt));
