@@ -85,8 +85,9 @@ impl Followed {
         let Some(mapping) = self.mapping.upgrade() else {
             return true;
         };
-        // Dropping a box uses its stream, on which a background thread could harm a capture.
-        if !matches!(mapping.mirror, Mirror::Own(_)) {
+        // A box is freed in the order of its stream, and so must a mirror with untracked work be. On
+        // that stream, a background thread could harm a capture.
+        if !matches!(mapping.mirror, Mirror::Own(_)) || mapping.is_exposed() {
             return true;
         }
         match mapping.uses().is_free(0..u64::MAX, Access::Write) {

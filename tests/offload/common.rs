@@ -1,6 +1,7 @@
 //! The heap, the policies and the kernels that these tests share.
 
-use std::alloc::{GlobalAlloc, Layout};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ffi::CStr;
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
@@ -12,18 +13,24 @@ use cuheap::cudarc::driver::LaunchConfig;
 use cuheap::{Error, ErrorKind, Heap, Input, Linked, Output, Queue, Result};
 use cuheap_support::{isolated, kernels, managed_allowed, skip};
 
-/// A driver-visible heap, or `Heap::new()` if `TEST_TWINS` is set.
+/// A driver-visible heap; `Heap::new()` if `TEST_TWINS` is set; the system's if `TEST_SYSTEM` is.
 struct EitherHeap;
 
 impl EitherHeap {
-    fn chosen(&self) -> &'static Heap {
+    fn chosen(&self) -> &'static (dyn GlobalAlloc + Sync) {
         // SAFETY: the tests give cudarc's copies no host memory, and set no stream callbacks.
         static VISIBLE: Heap = unsafe { Heap::driver_visible() };
         static TWINS: Heap = Heap::new();
-        // SAFETY: nothing changes the environment. `env::var` would allocate.
-        static USES_TWINS: LazyLock<bool> =
-            LazyLock::new(|| !unsafe { libc::getenv(c"TEST_TWINS".as_ptr()) }.is_null());
-        if *USES_TWINS { &TWINS } else { &VISIBLE }
+        static CHOSEN: LazyLock<&(dyn GlobalAlloc + Sync)> = LazyLock::new(|| {
+            // SAFETY: nothing changes the environment. `env::var` would allocate.
+            let is_set = |name: &CStr| !unsafe { libc::getenv(name.as_ptr()) }.is_null();
+            match (is_set(c"TEST_SYSTEM"), is_set(c"TEST_TWINS")) {
+                (true, _) => &System,
+                (_, true) => &TWINS,
+                _ => &VISIBLE,
+            }
+        });
+        *CHOSEN
     }
 }
 

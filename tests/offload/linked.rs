@@ -129,6 +129,19 @@ fn a_managed_box_needs_managed_rows() {
 }
 
 #[test]
+fn rows_from_another_allocator_are_refused() {
+    const SYSTEM: Variables = &[("TEST_SYSTEM", "1"), SIMULATED[0]];
+    under(&[SYSTEM], |queue| {
+        // SAFETY: cudarc's copies are given no bare slice of it.
+        let boxed = |rows: &[Vec<f32>]| unsafe { Managed::from_slice(rows) };
+        sum_rows(queue, &boxed(&[Vec::new()]), &mut [0.0])?;
+        let outcome = sum_rows(queue, &boxed(&triangle()), &mut [0.0; 100]);
+        assert_fails(outcome, ErrorKind::NotPresent, &["lead to", "plain memory"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_row_whose_mirror_has_results_is_refused() {
     under(&[ALL_PINNED], |queue| {
         let (mut rows, mut sums) = (triangle(), [0.0; 100]);
