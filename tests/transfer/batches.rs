@@ -98,7 +98,9 @@ fn no_kernel_crosses_the_link_with_megabytes_of_pieces() {
         assert_same(&host, &bytes);
 
         let from_gaps: Vec<_> = (0..PAGES).map(|page| piece(3 * page, page)).collect();
-        queue.copy_pieces(&host, &mut on_gpu, &from_gaps).unwrap();
+        let mut batch = queue.batch();
+        batch.copy_pieces(&host, &mut on_gpu, &from_gaps);
+        batch.submit().unwrap();
         assert_eq!((counts()[0], queue.last_path()), (2, Some(Path::Packed)));
         let expected = applied(
             &from_gaps,
@@ -246,7 +248,7 @@ fn a_launch_gives_a_fence() {
         .unwrap()
         .wait()
         .unwrap();
-    assert_eq!(data.try_read().map(|value| *value), Ok(5));
+    assert_eq!(data.try_read().copied(), Ok(5));
 }
 
 #[test]
@@ -310,4 +312,79 @@ fn the_default_stream_does_not_wait_for_a_slices_bytes_to_cross_the_link() {
         drop(gate);
         assert_same(&host, &bytes);
     });
+}
+
+#[test]
+fn planes_that_end_before_they_start_are_refused() {
+    let (queue, from, mut to) = (queue(), [1u8; 8], [0u8; 8]);
+    let (start, end) = (2, 1);
+    let block = Cuboid::new(start..end, Rect::dense(2, 2), 4);
+    assert_error(
+        queue.copy_3d(&from, block.clone(), &mut to, block),
+        ErrorKind::InvalidArgument,
+        &["planes 2..1"],
+    );
+}
+
+#[test]
+fn a_unified_source_reaches_another_gpu_from_either_side() {
+    alone_with(&[("CUHEAP_SIM", "1"), ("CUHEAP_SIM_GPUS", "2")], || {
+        let (queue, other) = (queue(), Queue::open(1).unwrap());
+        let unified = Unified::from(vec![2u8; 8]);
+        for _ in 0..2 {
+            let mut far = Device::<[u8]>::zeroed(&other, 8).unwrap();
+            assert_eq!(queue.path(&unified, &far), Ok(Path::BetweenGpus));
+            let mut batch = queue.batch();
+            batch.copy(&unified, &mut far);
+            batch.submit().unwrap();
+            assert_all(&other.download(&far).unwrap(), 2);
+            queue.prefetch(&unified).unwrap();
+        }
+    });
+}
+
+/// The driver refuses a copy that runs from one allocation into the next.
+#[test]
+fn buffers_that_lie_side_by_side_are_not_copied_as_one() {
+    alone(|queue| {
+        for (count, size) in [(3, PAGE), (600, PAGE), (3, 2 * MIB)] {
+            let (bytes, mut parts) = (
+                random::bytes(4, count * size),
+                side_by_side(&queue, count, size),
+            );
+            let (host, mut back) = (Pinned::from(&bytes[..]), Pinned::zeroed(bytes.len()));
+            let mut batch = queue.batch();
+            for (from, to) in host.view(..).into_chunks(size).zip(&mut parts) {
+                batch.copy(from, to);
+            }
+            batch.submit().unwrap();
+            let mut batch = queue.batch();
+            for (from, to) in parts.iter().zip(back.view_mut(..).into_chunks(size)) {
+                batch.copy(from, to);
+            }
+            batch.submit().unwrap();
+            assert_same(&back, &bytes);
+
+            // Pageable memory is staged, which lays the runs side by side once more.
+            let mut staged = vec![0; bytes.len()];
+            let scoped = queue.scope(|scope| {
+                let mut batch = queue.batch();
+                for (from, to) in parts.iter().zip(staged.chunks_mut(size).rev()) {
+                    batch.copy(from, scope.lend_mut(to));
+                }
+                batch.submit().map(drop)
+            });
+            scoped.unwrap();
+            assert!(staged.chunks(size).rev().eq(bytes.chunks(size)));
+        }
+    });
+}
+
+/// Boxes in the order of their addresses, which a pool hands out with no gaps.
+pub fn side_by_side(queue: &Queue, count: usize, size: usize) -> Vec<Device<[u8]>> {
+    let mut parts: Vec<_> = (0..count)
+        .map(|_| Device::<[u8]>::zeroed(queue, size).unwrap())
+        .collect();
+    parts.sort_by_cached_key(|part| part.view(..).fenced_ptr().unwrap());
+    parts
 }
