@@ -15,7 +15,7 @@ use crate::profile::Cause;
 use crate::{Queue, Result};
 
 /// One count for each clause that has something to count. Dropping it releases them.
-pub(super) struct Holds {
+pub(super) struct HeldCounts {
     pub(super) table: &'static Table,
     pub(super) counter: Counter,
     /// In the order of the clauses.
@@ -23,7 +23,7 @@ pub(super) struct Holds {
     pub(super) unmirrored: Vec<Range<u64>>,
 }
 
-impl Holds {
+impl HeldCounts {
     /// Leaves the counts as they are.
     #[inline]
     pub(super) fn keep(mut self) {
@@ -32,7 +32,7 @@ impl Holds {
     }
 }
 
-impl Drop for Holds {
+impl Drop for HeldCounts {
     #[inline]
     fn drop(&mut self) {
         if !(self.mappings.is_empty() && self.unmirrored.is_empty())

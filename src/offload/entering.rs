@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::construct::{Construct, Holds};
+use super::construct::{Construct, HeldCounts};
 use super::erased::{ErasedClause, IfAbsent};
 use super::mapping::{Mapping, overlap};
-use super::mirror::Mirror;
+use super::mirror::MirrorMemory;
 use super::section::{HostRange, Section, has_fallen_back, is_checked, is_shared};
 use super::table::{Counter, Found};
 use super::transfer::Filling;
@@ -25,8 +25,8 @@ impl Construct<'_> {
         &mut self,
         clauses: &[ErasedClause],
         counter: Counter,
-    ) -> Result<Holds> {
-        let mut holds = Holds {
+    ) -> Result<HeldCounts> {
+        let mut holds = HeldCounts {
             table: self.table,
             counter,
             mappings: SmallVec::new(),
@@ -77,7 +77,7 @@ impl Construct<'_> {
         &mut self,
         clauses: &[ErasedClause],
         index: usize,
-        holds: &mut Holds,
+        holds: &mut HeldCounts,
     ) -> Result<bool> {
         let (clause, counter) = (&clauses[index], holds.counter);
         let host = &clause.host;
@@ -114,12 +114,12 @@ impl Construct<'_> {
         &mut self,
         clauses: &[ErasedClause],
         index: usize,
-        holds: &mut Holds,
+        holds: &mut HeldCounts,
         stale: Option<&Mapping>,
     ) -> Result<bool> {
         let (clause, counter) = (&clauses[index], holds.counter);
         let host = &clause.host;
-        losses::check_moved(self.site, host)?;
+        losses::check(self.site, host)?;
         if clause.if_absent == IfAbsent::Skip {
             return Ok(false);
         }
@@ -151,7 +151,7 @@ impl Construct<'_> {
         }
 
         let call = self.call()?;
-        let mirror = Mirror::Own(DeviceMemory::new::<u8>(self.queue.home(), host.size)?);
+        let mirror = MirrorMemory::Own(DeviceMemory::new::<u8>(self.queue.home(), host.size)?);
         let new = Arc::new(Mapping::new(self.site, *host, mirror, is_compared));
         self.watch(&new, counter, host)?;
         // Begun before other threads can find the mapping, so that they wait for its contents.
@@ -170,7 +170,7 @@ impl Construct<'_> {
     }
 
     #[inline(never)]
-    fn hold_unmirrored(&self, host: &HostRange, holds: &mut Holds) -> Result<()> {
+    fn hold_unmirrored(&self, host: &HostRange, holds: &mut HeldCounts) -> Result<()> {
         // Only an `exit` asks about empty data.
         if host.size > 0 || holds.counter == Counter::Dynamic {
             self.table.lock()?.unmirrored.hold(host, holds.counter);

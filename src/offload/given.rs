@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::construct::Construct;
 use super::mapping::Mapping;
-use super::mirror::Mirror;
+use super::mirror::MirrorMemory;
 use super::section::{HostRange, is_checked};
 use super::table::{Counter, Found};
 use super::{fault, losses};
@@ -50,7 +50,7 @@ impl Queue {
                 return Err(Failed { error, buffer });
             }
         };
-        let mirror = Mirror::Given(Box::new(mirror), inspector);
+        let mirror = MirrorMemory::Given(Box::new(mirror), inspector);
         let mapping = Arc::new(Mapping::new(construct.site, host, mirror, is_checked()));
         lock(&mapping.state).note_result(&host, host.bytes());
         // SAFETY: `data` is borrowed as a slice, so nothing writes it.
@@ -82,11 +82,11 @@ impl Queue {
             Found::Present(mapping) => mapping,
             Found::Absent(stale) => {
                 drop(entries);
-                losses::check_moved(site, &host)?;
+                losses::check(site, &host)?;
                 return Err(fault::absent(site, &host, self.ordinal(), stale.as_deref()));
             }
         };
-        let is_its_box = matches!(&mapping.mirror, Mirror::Given(boxed, _)
+        let is_its_box = matches!(&mapping.mirror, MirrorMemory::Given(boxed, _)
             if (&**boxed as &dyn Any).is::<Device<[S::Elem]>>());
         if !is_its_box || mapping.host.bytes() != host.bytes() {
             return Err(fault::not_given(site, &host));
@@ -107,7 +107,7 @@ fn require_fit(construct: &Construct, host: &HostRange, mirror: &ByteRange) -> R
     let call = construct.call()?;
     let gpu = call.stream().gpu();
     require_reachable(gpu, mirror.gpu(gpu).unwrap_or(gpu), mirror.address)?;
-    losses::check_moved(construct.site, host)
+    losses::check(construct.site, host)
 }
 
 fn insert(construct: &Construct, mapping: &Arc<Mapping>) -> Result<()> {
@@ -128,7 +128,7 @@ fn into_box<T: Pod>(mut mapping: Arc<Mapping>) -> Device<[T]> {
         // Another thread's call may have found the mapping just before it left the table.
         wait_until(None, || Arc::strong_count(&mapping) == 1);
         match Arc::try_unwrap(mapping).map(|mapping| mapping.mirror) {
-            Ok(Mirror::Given(boxed, _)) => {
+            Ok(MirrorMemory::Given(boxed, _)) => {
                 return *(boxed as Box<dyn Any>)
                     .downcast()
                     .expect("that is its type");

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::construct::{Construct, Holds};
+use super::construct::{Construct, HeldCounts};
 use super::erased::ErasedClause;
 use super::mapping::Mapping;
 use super::section::{HostRange, Section, is_shared};
@@ -88,7 +88,7 @@ impl Construct<'_> {
         if host.size == 0 {
             return Ok(());
         }
-        let moved = losses::check_moved(self.site, host);
+        let moved = losses::check(self.site, host);
         if clause.discards {
             return Ok(());
         }
@@ -108,7 +108,7 @@ impl Construct<'_> {
     pub(super) unsafe fn leave(
         &mut self,
         clauses: &[ErasedClause],
-        mut holds: Holds,
+        mut holds: HeldCounts,
     ) -> Result<()> {
         // SAFETY: the caller keeps the clauses' memory borrowed as they say until `copy` has ended.
         unsafe { self.release(clauses, &holds.mappings, holds.counter) }?;

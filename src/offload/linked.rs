@@ -69,7 +69,7 @@ pub(super) unsafe fn require_reachable_contents(
     let foreign = probe.map_or_else(foreign_heaps, |_| Vec::new());
     // Old pointers lie in the unused ends of blocks. Where every block is reachable, following them
     // could find nothing but false alarms.
-    let mut search = Search {
+    let mut search = PointerSearch {
         mirrored,
         foreign,
         descends: !is_heap_reachable,
@@ -78,10 +78,10 @@ pub(super) unsafe fn require_reachable_contents(
     };
     // SAFETY: the caller has borrowed the root.
     match unsafe { search.run(root.address as usize..root.bytes().end as usize) } {
-        Some(Obstacle::Unreachable(at)) => {
+        Some(BadPointer::Unreachable(at)) => {
             return Err(fault::linked_to_plain(site, root, at, kind));
         }
-        Some(Obstacle::Mirrored(at)) => return Err(fault::linked_to_mirror(site, root, at)),
+        Some(BadPointer::Mirrored(at)) => return Err(fault::linked_to_mirror(site, root, at)),
         None => {}
     }
     if kind == Kind::Managed
@@ -125,12 +125,12 @@ fn is_among(ordered: &[Range<u64>], address: usize) -> bool {
     (ordered.get(index)).is_some_and(|range| range.contains(&(address as u64)))
 }
 
-enum Obstacle {
+enum BadPointer {
     Unreachable(usize),
     Mirrored(usize),
 }
 
-struct Search {
+struct PointerSearch {
     mirrored: Vec<Range<u64>>,
     foreign: Vec<Range<u64>>,
     /// Whether it goes on into the blocks that the root points to.
@@ -139,10 +139,10 @@ struct Search {
     pending: Vec<Range<usize>>,
 }
 
-impl Search {
+impl PointerSearch {
     /// # Safety
     /// `root` is readable.
-    unsafe fn run(&mut self, root: Range<usize>) -> Option<Obstacle> {
+    unsafe fn run(&mut self, root: Range<usize>) -> Option<BadPointer> {
         let (mut bytes, mut is_root) = (root, true);
         loop {
             let words = bytes.start.next_multiple_of(WORD)..bytes.end / WORD * WORD;
@@ -151,22 +151,22 @@ impl Search {
                 // It may be padding, about which a volatile read lets the compiler assume nothing.
                 let word = unsafe { (at as *const usize).read_volatile() };
                 if ADDRESSES.contains(&word)
-                    && let Some(obstacle) = self.visit(word, is_root)
+                    && let Some(bad) = self.visit(word, is_root)
                 {
-                    return Some(obstacle);
+                    return Some(bad);
                 }
             }
             (bytes, is_root) = (self.pending.pop()?, false);
         }
     }
 
-    fn visit(&mut self, address: usize, is_in_root: bool) -> Option<Obstacle> {
+    fn visit(&mut self, address: usize, is_in_root: bool) -> Option<BadPointer> {
         let Some(block) = lookup(address as *const u8) else {
             // Other allocators align their blocks to a word at least.
             let is_plain = address.is_multiple_of(WORD)
                 && is_among(&self.foreign, address)
                 && kind_of(address as *const u8) == Kind::Plain;
-            return is_plain.then_some(Obstacle::Unreachable(address));
+            return is_plain.then_some(BadPointer::Unreachable(address));
         };
         let base = block.base().addr();
         // Below the root lie mostly numbers, which hardly ever equal the very start of a block.
@@ -174,10 +174,10 @@ impl Search {
             return None;
         }
         if !is_reachable(&block) {
-            return Some(Obstacle::Unreachable(address));
+            return Some(BadPointer::Unreachable(address));
         }
         if is_among(&self.mirrored, address) {
-            return Some(Obstacle::Mirrored(address));
+            return Some(BadPointer::Mirrored(address));
         }
         if self.descends && block.kind() != Kind::Device && self.seen.insert(base) {
             self.pending.push(base..base + block.size());

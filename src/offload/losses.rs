@@ -46,7 +46,7 @@ pub(super) fn are_locked() -> bool {
 
 /// Fails, once, if `host` is absent because it has moved away from its results. No table may be
 /// locked.
-pub(super) fn check_moved(site: Site, host: &ByteRange) -> Result<()> {
+pub(super) fn check(site: Site, host: &ByteRange) -> Result<()> {
     let Some(block) = heap::take_moved(host.address as usize) else {
         return Ok(());
     };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
-use super::mirror::{Mirror, MirrorState};
+use super::mirror::{MirrorMemory, MirrorState};
 use super::section::HostRange;
 use super::shadow::Shadow;
 use super::{Site, fault};
@@ -22,7 +22,7 @@ pub(super) struct Mapping {
     pub(super) counts: [AtomicUsize; 2],
     /// Set by the first `enter`. Any other holder keeps the host data alive.
     pub(super) watch: OnceLock<Watch>,
-    pub(super) mirror: Mirror,
+    pub(super) mirror: MirrorMemory,
     pub(super) state: Mutex<MirrorState>,
     pub(super) filling_ended: Condvar,
     /// Whether the program has the mirror's bare address, through which it may write at any time.
@@ -33,7 +33,12 @@ pub(super) struct Mapping {
 
 impl Mapping {
     /// A mapping that nobody holds, with a mirror that nothing has written.
-    pub(super) fn new(site: Site, host: HostRange, mirror: Mirror, is_compared: bool) -> Self {
+    pub(super) fn new(
+        site: Site,
+        host: HostRange,
+        mirror: MirrorMemory,
+        is_compared: bool,
+    ) -> Self {
         let shadow = is_compared.then(|| Shadow::new(&host)).flatten();
         Self {
             host,
@@ -52,7 +57,7 @@ impl Mapping {
     pub(super) fn without_mirror(&self) -> Self {
         Self {
             watch: self.watch.clone(),
-            ..Self::new(self.site, self.host, Mirror::Freed, false)
+            ..Self::new(self.site, self.host, MirrorMemory::Freed, false)
         }
     }
 

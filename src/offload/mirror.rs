@@ -14,7 +14,7 @@ use crate::{Device, Source};
 /// More strided updates than this between two launches are taken out of the results at once.
 const MOST_AGREED: usize = 64;
 
-pub(super) enum Mirror {
+pub(super) enum MirrorMemory {
     Own(DeviceMemory),
     /// From `map_data`.
     Given(Box<dyn GivenBox>, &'static Inspector),
@@ -33,7 +33,7 @@ impl<T: Pod + Send + Sync> GivenBox for Device<[T]> {
     }
 }
 
-impl Mirror {
+impl MirrorMemory {
     /// `size` bytes from `offset` on, for reading.
     #[inline]
     pub(super) fn range(&self, offset: usize, size: usize) -> ByteRange<'_> {

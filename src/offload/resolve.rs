@@ -105,7 +105,7 @@ impl<'a> Resolved<'a> {
             return Ok(());
         };
         let (site, host, mode) = (call.site(), self.data(), self.argument.mode);
-        losses::check_moved(site, host)?;
+        losses::check(site, host)?;
         self.place = match mode {
             Mode::Linked => self.place_linked(queue, call)?,
             _ if is_shared(host) => Place::Managed,

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::mapping::Mapping;
-use super::mirror::Mirror;
+use super::mirror::MirrorMemory;
 use super::table::Table;
 use crate::base::{lock, thread};
 use crate::driver;
@@ -87,7 +87,7 @@ impl Followed {
         };
         // A box is freed in the order of its stream, and so must a mirror with untracked work be. On
         // that stream, a background thread could harm a capture.
-        if !matches!(mapping.mirror, Mirror::Own(_)) || mapping.is_exposed() {
+        if !matches!(mapping.mirror, MirrorMemory::Own(_)) || mapping.is_exposed() {
             return true;
         }
         match mapping.uses().is_free(0..u64::MAX, Access::Write) {
@@ -97,7 +97,9 @@ impl Followed {
         if let Ok(mut entries) = self.table.lock() {
             entries.take_mirror_of(&mapping);
         }
-        if let Some(Mirror::Own(memory)) = Arc::into_inner(mapping).map(|mapping| mapping.mirror) {
+        if let Some(MirrorMemory::Own(memory)) =
+            Arc::into_inner(mapping).map(|mapping| mapping.mirror)
+        {
             memory.free_unused();
         }
         true

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use super::mapping::Mapping;
-use super::mirror::Mirror;
+use super::mirror::MirrorMemory;
 use super::unmirrored::Unmirrored;
 use super::{Site, fault, losses};
 use crate::base::lock;
@@ -207,7 +207,7 @@ impl Entries {
             .extract_if(.., |_, mapping| mapping.is_stale());
         for (_, mapping) in stale.collect::<Vec<_>>() {
             losses::note(&mapping);
-            if !matches!(mapping.mirror, Mirror::Freed) {
+            if !matches!(mapping.mirror, MirrorMemory::Freed) {
                 freed += mapping.host.size;
             }
         }

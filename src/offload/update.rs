@@ -132,7 +132,7 @@ impl Queue {
         let mapping = match found {
             Found::Present(mapping) => mapping,
             Found::Absent(stale) => {
-                losses::check_moved(site, host)?;
+                losses::check(site, host)?;
                 return match is_shared(host) {
                     true => Ok(None),
                     false => Err(fault::absent(site, host, self.ordinal(), stale.as_deref())),
