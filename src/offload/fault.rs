@@ -141,12 +141,15 @@ pub(super) fn overwritten_change(site: Site, part: &ByteRange, at: u64, old: &Ma
 }
 
 #[cold]
-pub(super) fn replaced(site: Site, host: &ByteRange, loss: &Loss) -> Error {
+pub(super) fn replaced(site: Site, host: &ByteRange, loss: Option<&Loss>) -> Error {
+    let mapping = match loss {
+        Some(loss) => format!("the mapping ({} elements) from {}", loss.len, loss.site),
+        None => "an earlier mapping".to_owned(),
+    };
     let message = format_args!(
-        "{site}: {host} has no mapping to download from, and the mapping ({} elements) from {} lost \
-         its results when its data was dropped or replaced; call `exit` before that happens, or keep \
-         the data in a `Unified`",
-        loss.len, loss.site
+        "{site}: {host} has no mapping to download from, and {mapping} lost its results when its \
+         data was dropped, moved or replaced; call `exit` before that happens, or keep the data in \
+         a `Unified`"
     );
     Error::new(ErrorKind::StaleMapping, message)
 }

@@ -13,6 +13,9 @@ use super::transfer::Wanted;
 use super::{fault, losses};
 use crate::{ErrorKind, Result};
 
+/// Up to this many clauses, comparing each pair is quicker than sorting.
+const FEW: usize = 8;
+
 /// A clause that leaves a mapping.
 struct Leaver<'a> {
     clause: &'a ErasedClause,
@@ -37,6 +40,26 @@ fn weight(clause: &ErasedClause, counter: Counter) -> usize {
     }
 }
 
+/// The usual case: if no clause has anything to do but lower a count, lowers them and gives true.
+#[inline]
+fn release_if_held(
+    entries: &mut Entries,
+    clauses: &[ErasedClause],
+    mappings: &[Option<Arc<Mapping>>],
+    counter: Counter,
+) -> bool {
+    let is_held = |(clause, mapping): (&ErasedClause, &Option<Arc<Mapping>>)| {
+        let Some(mapping) = mapping else { return true };
+        let sharing = (mappings.iter().flatten()).filter(|other| Arc::ptr_eq(other, mapping));
+        !clause.always && !clause.finalizes && !entries.would_end(mapping, counter, sharing.count())
+    };
+    let are_held = clauses.len() <= FEW && clauses.iter().zip(mappings).all(is_held);
+    if are_held {
+        (mappings.iter().flatten()).for_each(|mapping| entries.release(mapping, counter, 1));
+    }
+    are_held
+}
+
 impl Construct<'_> {
     /// Lowers dynamic counts. After an error, they are as they were.
     ///
@@ -44,19 +67,27 @@ impl Construct<'_> {
     /// As for [`leave`](Self::leave).
     pub(super) unsafe fn exit(&mut self, clauses: &[ErasedClause]) -> Result<()> {
         let mut mappings = SmallVec::<[_; 4]>::new();
-        let mut absent = Vec::new();
         let mut entries = self.table.lock()?;
         for clause in clauses {
-            let mapping = self.find_to_exit(&mut entries, &clause.host)?;
+            mappings.push(self.find_to_exit(&mut entries, &clause.host)?);
+        }
+        let mappings = mappings.as_mut_slice();
+        if mappings.iter().all(Option::is_some)
+            && release_if_held(&mut entries, clauses, mappings, Counter::Dynamic)
+        {
+            return Ok(());
+        }
+        let mut absent = SmallVec::<[_; 4]>::new();
+        for (clause, mapping) in clauses.iter().zip(&mut *mappings) {
             if mapping.is_none() {
                 absent.push(clause);
             }
-            mappings.push(mapping.filter(|mapping| entries.count(mapping, Counter::Dynamic) > 0));
+            mapping.take_if(|mapping| entries.count(mapping, Counter::Dynamic) == 0);
         }
         drop(entries);
         (absent.iter()).try_for_each(|clause| self.check_absent(clause))?;
         // SAFETY: the caller keeps the clauses' memory borrowed as they say until `copy` has ended.
-        unsafe { self.release(clauses, &mappings, Counter::Dynamic) }?;
+        unsafe { self.release(clauses, mappings, Counter::Dynamic) }?;
         for clause in absent {
             let holds = weight(clause, Counter::Dynamic);
             self.table.lock()?.unmirrored.exit(&clause.host, holds);
@@ -110,8 +141,11 @@ impl Construct<'_> {
         clauses: &[ErasedClause],
         mut holds: HeldCounts,
     ) -> Result<()> {
-        // SAFETY: the caller keeps the clauses' memory borrowed as they say until `copy` has ended.
-        unsafe { self.release(clauses, &holds.mappings, holds.counter) }?;
+        let (mappings, counter) = (holds.mappings.as_slice(), holds.counter);
+        if !release_if_held(&mut *self.table.lock()?, clauses, mappings, counter) {
+            // SAFETY: the caller keeps the clauses' memory borrowed as they say until `copy` has ended.
+            unsafe { self.release(clauses, mappings, counter) }?;
+        }
         holds.mappings.clear();
         Ok(())
     }
@@ -120,6 +154,7 @@ impl Construct<'_> {
     ///
     /// # Safety
     /// As for [`leave`](Self::leave).
+    #[inline(never)]
     unsafe fn release(
         &mut self,
         clauses: &[ErasedClause],

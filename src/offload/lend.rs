@@ -1,5 +1,6 @@
 //! How clauses take borrows in, and lend them to a closure.
 
+use std::mem::ManuallyDrop;
 use std::slice;
 
 use bytemuck::Pod;
@@ -151,8 +152,10 @@ impl<S: Slice> Clauses for Clause<S> {
     type Mirrors<'l> = S::Mirror<'l>;
     type Lengths = ();
 
+    #[inline(always)]
     fn list(self, erased: &mut ErasedClauses) {
-        erased.push(self.erased);
+        // Only data in flight has a copy, and that is no `Slice`.
+        erased.push(ManuallyDrop::new(self).erased);
     }
 
     unsafe fn lend<'l>((): (), erased: &mut slice::Iter<ErasedClause>) -> S::Host<'l> {

@@ -12,9 +12,22 @@ use crate::base::lock;
 use crate::gpu::ByteRange;
 use crate::heap::{self, Ticket};
 
-/// For all GPUs, oldest first. The heap does not tell a freed block from a moved one until the
-/// moved one is named, so none can be forgotten before that.
-static LOSSES: Mutex<Vec<Loss>> = Mutex::new(Vec::new());
+/// The heap does not tell a freed block from a moved one until the moved one is named, and freed data
+/// never asks for its loss. So the older half is forgotten at this many, which take 8 MiB.
+const MOST_LOSSES: usize = 1 << 18;
+
+static LOSSES: Mutex<Losses> = Mutex::new(Losses {
+    kept: Vec::new(),
+    forgotten: 0,
+});
+
+/// Those of all GPUs.
+struct Losses {
+    /// Oldest first.
+    kept: Vec<Loss>,
+    /// How many were forgotten before [`check_replaced`] had told of them. It still does.
+    forgotten: usize,
+}
 
 /// What is left of a mapping.
 #[derive(Clone, Copy)]
@@ -29,7 +42,12 @@ pub(super) struct Loss {
 /// Remembers a stale mapping that is leaving its table, if it takes results with it.
 pub(super) fn note(stale: &Mapping) {
     if let Some(watch) = stale.watch.get().filter(|_| stale.has_results()) {
-        lock(&LOSSES).push(Loss {
+        let Losses { kept, forgotten } = &mut *lock(&LOSSES);
+        if kept.len() == MOST_LOSSES {
+            let older = kept.drain(..MOST_LOSSES / 2);
+            *forgotten += older.filter(|loss| !loss.is_reported).count();
+        }
+        kept.push(Loss {
             block: watch.ticket,
             len: stale.host.len,
             site: stale.site,
@@ -51,7 +69,10 @@ pub(super) fn check(site: Site, host: &ByteRange) -> Result<()> {
         return Ok(());
     };
     table::sweep_all()?;
-    let loss = (lock(&LOSSES).extract_if(.., |loss| loss.block == block)).last();
+    let loss = (lock(&LOSSES)
+        .kept
+        .extract_if(.., |loss| loss.block == block))
+    .last();
     loss.map_or(Ok(()), |loss| Err(fault::moved(site, host, &loss)))
 }
 
@@ -59,10 +80,16 @@ pub(super) fn check(site: Site, host: &ByteRange) -> Result<()> {
 /// probably replaced the data that had them. No table may be locked.
 pub(super) fn check_replaced(site: Site, host: &ByteRange) -> Result<()> {
     table::sweep_all()?;
-    let mut losses = lock(&LOSSES);
-    let Some(loss) = losses.iter_mut().rfind(|loss| !loss.is_reported) else {
-        return Ok(());
-    };
-    loss.is_reported = true;
-    Err(fault::replaced(site, host, loss))
+    let Losses { kept, forgotten } = &mut *lock(&LOSSES);
+    match kept.iter_mut().rfind(|loss| !loss.is_reported) {
+        Some(loss) => {
+            loss.is_reported = true;
+            Err(fault::replaced(site, host, Some(loss)))
+        }
+        None if *forgotten > 0 => {
+            *forgotten -= 1;
+            Err(fault::replaced(site, host, None))
+        }
+        None => Ok(()),
+    }
 }

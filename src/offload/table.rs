@@ -170,6 +170,7 @@ impl Entries {
         others == 0 && self.count(mapping, counter) <= holds
     }
 
+    #[inline]
     pub(super) fn release(&mut self, mapping: &Arc<Mapping>, counter: Counter, holds: usize) {
         let left = self.count(mapping, counter).saturating_sub(holds);
         mapping.counts[counter as usize].store(left, Relaxed);
@@ -179,6 +180,7 @@ impl Entries {
     }
 
     /// Another thread may have ended `mapping` already, and mapped its range again, which gives false.
+    #[inline(never)]
     fn remove(&mut self, mapping: &Arc<Mapping>) -> bool {
         let is_it = |other: &Arc<Mapping>| Arc::ptr_eq(other, mapping);
         let is_here = self.by_start.get(&mapping.host.address).is_some_and(is_it);
