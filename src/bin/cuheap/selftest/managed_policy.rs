@@ -179,7 +179,11 @@ pub(super) fn exit(queue: &Queue) -> Outcome {
             .read_write_linked(&mut links)
             .run(grid(1))
     }?;
-    thread::spawn(|| (1..).for_each(|round: usize| drop(black_box(pattern(round % 100_000)))));
+    thread::spawn(|| {
+        for len in (1..100_000).cycle() {
+            black_box(pattern(len));
+        }
+    });
     // SAFETY: the handler is a function of this program, which is never unloaded.
     require(unsafe { libc::atexit(use_the_heap) } == 0, "atexit failed")
 }
