@@ -94,7 +94,7 @@ impl fmt::Display for Path {
             Route::Direct => "direct DMA",
             Route::Staged => "staged",
             Route::Driver => "the driver's copy",
-            Route::Managed => "prefetch and copy",
+            Route::Managed => "the driver's copy",
             Route::DeviceToDevice => "device to device",
             Route::HostToHost => "host to host",
         };

@@ -148,8 +148,8 @@ fn managed_memory_is_prefetched_to_where_it_is_needed_next() {
             .iter()
             .map(|it| (it.bytes, it.to))
             .collect();
-        let both_ways = |bytes| [(bytes, Place::Gpu(0)), (bytes, Place::Host)];
-        assert_eq!(moves, [both_ways(MIB), both_ways(4 * KIB)].concat());
+        let asked_for = [(4 * KIB, Place::Gpu(0)), (4 * KIB, Place::Host)];
+        assert_eq!(moves, [&[(MIB, Place::Host)], &asked_for[..]].concat());
     });
 }
 

@@ -174,9 +174,9 @@ impl<'a> Launch<'a> {
         self.nested(T::LAYOUT, |image, at| value.lay_out_mut(image, at))
     }
 
-    /// Adds a pointer to managed memory that holds values of any type, such as a `Vec<Vec<f32>>`.
-    /// The kernel may read them, and what they point to. Nothing is copied, so it is an error if
-    /// `data` is not managed.
+    /// Adds a pointer to managed or driver-visible pinned memory that holds values of any type, such
+    /// as a `Vec<Vec<f32>>`. The kernel may read them, and what they point to. Nothing is copied, so it
+    /// is an error if `data` is in other memory, or is found to point to any.
     pub fn read_linked<L: ?Sized + Linked>(&mut self, data: &'a L) -> &mut Self {
         self.pointer(|_| Argument::new::<u8>(data.contents(), Mode::Linked))
     }

@@ -31,7 +31,7 @@ impl Launch<'_> {
     /// # Safety
     /// The arguments match the kernel's parameters in number, order and type. The kernel stays
     /// within them, and uses each only as it was added. Whatever it reaches through a linked
-    /// argument is managed memory, stays valid, and is not changed by the host while it runs.
+    /// argument is in reach of the GPU, stays valid, and is not changed by the host while it runs.
     pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
         if let Some(error) = &self.error {
             return Err(error.clone());

@@ -204,7 +204,7 @@ fn pipeline(gpu: &Gpu, name: &str, chunk: usize) -> Result<[Row; 1]> {
 fn updates(gpu: &Gpu, name: &str, size: usize) -> Result<[Row; 2]> {
     let mut data = vec![0u8; scaled(256 * MIB)];
     let race = |mapped: &mut [u8]| Ok(updates_of(gpu, name, size, mapped));
-    gpu.queue.region(copy_in(&mut data), race)?
+    gpu.queue.region(copy_in(&mut data).separate(), race)?
 }
 
 fn updates_of(gpu: &Gpu, name: &str, size: usize, mapped: &mut [u8]) -> Result<[Row; 2]> {
