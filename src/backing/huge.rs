@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicIsize, AtomicU8};
 use super::os::{self, MADV_COLLAPSE};
 use super::segment::{Backing, Segment};
 use crate::config::machine::huge_page_size;
-use crate::registry;
+use crate::registry::{self, CHUNK};
 
 const ASKED: u8 = u8::MAX;
 /// Each run of huge pages splits a mapping in three, and Linux allows a process 65,530 mappings.
@@ -38,6 +38,17 @@ fn each(pages: Range<usize>) -> impl Iterator<Item = (usize, &'static AtomicU8)>
 /// Whether huge pages have been asked for at `addr`, which is in a segment.
 pub(crate) fn is_asked_for(addr: usize) -> bool {
     registry::note_at(addr & !(huge_page_size() - 1)).is_some_and(|it| it.load(Relaxed) == ASKED)
+}
+
+/// What touching `range`, which is in a segment and is not empty, may have made resident. A huge page
+/// that is larger than a chunk counts only where it was asked for.
+pub(crate) fn resident_with(range: Range<usize>) -> Range<usize> {
+    let unit_at = |addr| match is_asked_for(addr) {
+        true => huge_page_size().max(CHUNK),
+        false => CHUNK,
+    };
+    let (first, last) = (unit_at(range.start), unit_at(range.end - 1));
+    range.start / first * first..range.end.next_multiple_of(last)
 }
 
 /// Sets the notes of `pages` to `ASKED` or to 0, and says whether that changes what is asked for.

@@ -183,6 +183,13 @@ pub(super) fn hint(range: Range<usize>, advice: c_int) -> bool {
     unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) == 0 }
 }
 
+/// The system's pages that lie wholly in `range`. If there are none, it is an empty part of `range`.
+pub(crate) fn pages_within(range: Range<usize>) -> Range<usize> {
+    let page = page_size();
+    let start = range.start.next_multiple_of(page).min(range.end);
+    start..(range.end / page * page).max(start)
+}
+
 /// Gives whole pages back by `MADV_DONTNEED` if they are private, or by `MADV_REMOVE` if they are
 /// shared. It fails for pages that the program has locked.
 ///
@@ -198,9 +205,7 @@ pub(super) unsafe fn discard(pages: Range<usize>, advice: c_int) -> bool {
 /// # Safety
 /// The range is ours and writable, and its bytes are not needed.
 pub(super) unsafe fn purge(range: Range<usize>, advice: c_int) {
-    let page = page_size();
-    let start = range.start.next_multiple_of(page).min(range.end);
-    let end = (range.end / page * page).max(start);
+    let Range { start, end } = pages_within(range.clone());
     // SAFETY: all three parts lie within the range, which is mapped and whose bytes nobody needs.
     unsafe {
         if start < end && !discard(start..end, advice) {

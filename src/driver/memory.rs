@@ -204,6 +204,9 @@ impl Session {
         let give = |advice, ordinal| {
             let (location, device) = processor(ordinal)?;
             let (addr, len) = (range.start as u64, range.len());
+            if len == 0 {
+                return Ok(());
+            }
             // SAFETY: advice changes no byte, and the driver checks the range.
             let code = unsafe {
                 match (self.table.advise_v2, self.table.advise_v1) {

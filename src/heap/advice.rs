@@ -1,14 +1,15 @@
 //! Advice on managed memory.
 
 use super::marks;
-use crate::backing::kind_of;
+use crate::backing::{kind_of, os};
 use crate::base::Kind;
 use crate::driver::{Advice, Session};
 
 /// Tells the driver how a range of managed memory will be used, and says whether it is managed.
 ///
-/// Other memory is left alone, so one program runs under every policy. Advice applies to whole
-/// pages, changes no result, and is withdrawn before cuheap reuses the block.
+/// Other memory is left alone, so one program runs under every policy. Advice changes no result,
+/// and is withdrawn before cuheap reuses the block. It applies to whole pages, so it leaves out any
+/// that the block shares with another. A block that is smaller than a page gets none.
 ///
 /// ```
 /// let table = vec![0u32; 1 << 20];
@@ -25,7 +26,12 @@ pub fn advise<T>(data: &[T], advice: Advice) -> crate::Result<bool> {
         return Ok(false);
     }
     let session = Session::open()?;
-    marks::mark_advised(addr);
-    session.advise(addr..addr + len, advice)?;
+    // The driver rounds a range outwards, to the system's pages.
+    let own = marks::live_block(addr).map_or(0..usize::MAX, os::pages_within);
+    let range = own.start.max(addr)..own.end.min(addr + len);
+    if !range.is_empty() {
+        marks::mark_advised(addr);
+    }
+    session.advise(range, advice)?;
     Ok(true)
 }

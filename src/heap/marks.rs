@@ -4,6 +4,7 @@
 //! Words are never unmapped and no ticket is drawn twice, so a watch needs no destructor.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
@@ -106,6 +107,11 @@ pub(crate) fn take_moved(addr: usize) -> Option<Ticket> {
 fn live_span(addr: usize) -> Option<&'static Span> {
     registry::segment_at(addr)?;
     Span::at(addr).filter(|span| span.entry.block_at(addr).is_some())
+}
+
+/// The block that holds `addr`, if it is one of ours.
+pub(super) fn live_block(addr: usize) -> Option<Range<usize>> {
+    live_span(addr)?.entry.block_at(addr)
 }
 
 /// `change` must leave a flag set.

@@ -2,6 +2,7 @@
 
 #[path = "../heap_common/mod.rs"]
 mod common;
+mod managed;
 
 cuheap_support::init!();
 

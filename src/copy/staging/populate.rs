@@ -3,20 +3,23 @@
 //! Workers copy neighbouring pieces, so they would all stop at the same huge page while one of them
 //! clears it. Giving each its own pages first is several times quicker.
 
-use std::ops::Range;
 use std::ptr;
 
 use super::workers;
 use crate::backing;
 use crate::config::machine;
 
-const HUGE_PAGE: usize = 2 << 20;
-/// A smaller destination has too few huge pages to share out.
-const THRESHOLD: usize = 4 * HUGE_PAGE;
+/// The least that a worker faults in at once.
+const LEAST_SHARE: usize = 2 << 20;
+/// A smaller destination has too few pages to share out.
+const THRESHOLD: usize = 4 * LEAST_SHARE;
 
-/// The addresses of the huge pages that lie wholly within `len` bytes at `address`.
-fn huge_pages_in(address: usize, len: usize) -> Range<usize> {
-    address.next_multiple_of(HUGE_PAGE)..(address + len) / HUGE_PAGE * HUGE_PAGE
+/// How much of `len` bytes a worker takes at once: a huge page, where they hold several.
+fn share_of(len: usize) -> usize {
+    match machine::huge_page_size() {
+        huge if huge <= len / 2 => huge.max(LEAST_SHARE),
+        _ => LEAST_SHARE,
+    }
 }
 
 /// Page faults are most of the cost of filling a new `Vec`, from any allocator.
@@ -32,11 +35,12 @@ pub(super) fn if_fresh(address: usize, len: usize) {
     if len < THRESHOLD || is_resident(address + len / 2) {
         return;
     }
-    let pages = huge_pages_in(address, len);
-    workers::for_each(pages.len() / HUGE_PAGE, usize::MAX, &|index| {
-        let page = ptr::without_provenance_mut(pages.start + index * HUGE_PAGE);
+    let share = share_of(len);
+    let pages = address.next_multiple_of(share)..(address + len) / share * share;
+    workers::for_each(pages.len() / share, usize::MAX, &|index| {
+        let page = ptr::without_provenance_mut(pages.start + index * share);
         // SAFETY: it only maps pages. If it fails, the copy takes the faults.
-        unsafe { libc::madvise(page, HUGE_PAGE, libc::MADV_POPULATE_WRITE) };
+        unsafe { libc::madvise(page, share, libc::MADV_POPULATE_WRITE) };
     });
 }
 

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Arena, Intent};
-use crate::backing::{Backing, Segment, for_each_segment, janitor, os, release};
+use crate::backing::{Backing, Segment, for_each_segment, huge, janitor, os, release};
 use crate::base::sync::Guard;
 use crate::config::{Key, settings};
 use crate::driver::{self, Advice, Refusal, Session};
@@ -205,9 +205,9 @@ impl Arena {
         while driver::may_call() != Err(Refusal::Forbidden)
             && let Some(addr) = marks::take_held()
         {
-            if let Some(block) = Span::at(addr).and_then(|span| span.entry.block_at(addr)) {
+            if let Some(pages) = marks::live_block(addr).map(os::pages_within) {
                 // Advice that cannot be withdrawn costs speed only, so the block is reused anyway.
-                let _ = Session::open().and_then(|session| session.advise(block, Advice::Clear));
+                let _ = Session::open().and_then(|session| session.advise(pages, Advice::Clear));
             }
             // SAFETY: its owner has freed the block, and its mark is gone.
             unsafe { Self::free(addr, 0) };
@@ -248,10 +248,9 @@ impl Arena {
             let Some(span) = self.pages().lock().take_dirty(self.0, bytes) else {
                 break;
             };
-            // To the end of the chunk, which a huge page makes resident though it was never handed out.
             let (dirty, range) = (span.dirty(), span.range());
-            let start = (dirty.start / CHUNK * CHUNK).max(range.start);
-            let whole = start..dirty.end.next_multiple_of(CHUNK).min(range.end);
+            let resident = huge::resident_with(dirty.clone());
+            let whole = resident.start.max(range.start)..resident.end.min(range.end);
             if dirty.len() >= CHUNK && os::is_dense(dirty.clone()) {
                 dense += dirty.len();
             }
