@@ -1,7 +1,7 @@
-//! The threads of this process, and the CPUs that it may run on.
+//! The start and the threads of this process, and the CPUs that it may run on.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::SeqCst};
 
 use super::file::find_line;
 
@@ -54,6 +54,27 @@ pub(crate) fn program_threads() -> Option<usize> {
     })?;
     let ours_throughout = begun.wrapping_sub(ENDED.get()).cast_signed().max(0);
     live.checked_sub(ours_throughout as usize)
+}
+
+/// Whether the program's `main` has yet to begin. Once this is false it stays so.
+///
+/// Nothing announces `main`. Before it come constructors, of which the program's own run before ours,
+/// and then Rust's runtime. That allocates only while it sets up its report of stack overflows: after
+/// it has given the thread a signal stack, and before it has set a handler for `SIGSEGV`.
+pub(crate) fn is_before_main() -> bool {
+    /// A program in another language may look like that for good, so only a few calls are believed.
+    static CALLS_LEFT: AtomicU8 = AtomicU8::new(8);
+    // SAFETY: all zeros are valid records, which the calls only write.
+    let is_in_runtime = || unsafe {
+        let (mut stack, mut action): (libc::stack_t, libc::sigaction) = std::mem::zeroed();
+        libc::sigaltstack(std::ptr::null(), &mut stack) == 0
+            && stack.ss_flags & libc::SS_DISABLE == 0
+            && libc::sigaction(libc::SIGSEGV, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_DFL
+    };
+    let count = |left: u8| (left > 0).then(|| if is_in_runtime() { left - 1 } else { 0 });
+    AT_START.get().is_none()
+        || CALLS_LEFT.fetch_update(SeqCst, SeqCst, count).is_ok() && CALLS_LEFT.load(SeqCst) > 0
 }
 
 /// A set of CPUs.

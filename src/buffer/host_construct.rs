@@ -247,7 +247,8 @@ constructors!(
     Managed,
     #[doc = "\n# Safety\nThe contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for \
              the box and its clones: no code that is given a reference into one relies on an \
-             asynchronous copy blocking, as cudarc's copies of a bare slice do."]
+             asynchronous copy blocking, as cudarc's copies of a bare slice do. A reset of the \
+             primary context unmaps the box, and `O_DIRECT`, io_uring and RDMA cannot use it."]
     [unsafe]
 );
 

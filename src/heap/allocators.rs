@@ -62,7 +62,8 @@ impl ManagedAlloc {
     ///
     /// # Safety
     /// The contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for the blocks of
-    /// this allocator and its copies.
+    /// this allocator and its copies. So a reset of the primary context unmaps them, and `O_DIRECT`,
+    /// io_uring and RDMA cannot use them.
     pub const unsafe fn new() -> Self {
         Self { _private: () }
     }

@@ -46,6 +46,10 @@ impl Heap {
     ///   `clone_htod`, `clone_dtoh` and `memcpy_*` do when given a `Vec` or a slice, and so does
     ///   candle. A [`Queue`](crate::Queue)'s copies do not.
     /// - No stream callback allocates, since an allocation may call the driver. It may free.
+    /// - Nothing resets the primary context, as `cudaDeviceReset` does. That unmaps all managed
+    ///   memory, the heap's with it, and unpins the rest.
+    /// - No managed block is given to `O_DIRECT`, io_uring's registered buffers or RDMA. The kernel
+    ///   cannot pin its pages, so those need plain memory, as from a [`plain_scope`](crate::plain_scope).
     pub const unsafe fn driver_visible() -> Self {
         Self(Router {
             driver_visible: true,

@@ -80,7 +80,8 @@ impl Pool {
     ///
     /// # Safety
     /// The contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for the blocks of
-    /// this pool and its clones.
+    /// this pool and its clones. So a reset of the primary context unmaps managed ones, and `O_DIRECT`,
+    /// io_uring and RDMA cannot use those.
     pub unsafe fn driver_visible(kind: Kind, limit: usize) -> Result<Self> {
         match allocation::backing_of(kind)? {
             Backing::Pinned => Ok(Self::of(Backing::Visible, limit)),

@@ -10,6 +10,7 @@ use super::thread::{self, Thread};
 use super::{idle, marks, start};
 use crate::backing::{self, Backing};
 use crate::base::Kind;
+use crate::base::process::is_before_main;
 use crate::config::{Key, Policy, settings};
 use crate::driver::{self, Refusal};
 
@@ -199,6 +200,9 @@ impl Router {
         intent: Intent,
     ) -> *mut u8 {
         if !thread.is_routed() && thread.scope.get().is_none() {
+            if self.driver_visible && settings().policy() != Policy::NoManaged && is_before_main() {
+                return allocate_before_main(thread, layout, intent).unwrap_or(0) as *mut u8;
+            }
             thread.reroute(|| self.open_cache(thread));
         }
         let (kind, arena) = self.route(thread, layout.size());
@@ -213,6 +217,21 @@ impl Router {
         };
         addr as *mut u8
     }
+}
+
+/// A plain block. Any other would start the driver, and `main` could no longer choose the GPU.
+#[cold]
+fn allocate_before_main(
+    thread: &'static Thread,
+    layout: Layout,
+    intent: Intent,
+) -> Result<usize, Refusal> {
+    if kind_by_policy(1) == Kind::Plain {
+        return allocate_in(thread, Arena::PLAIN, layout, intent);
+    }
+    // Were the plain arena to become the first home, every class would end up mixed.
+    Class::of(layout).inspect(|&class| marks::note_mixed(class));
+    Arena::PLAIN.allocate(layout, intent, start::shard())
 }
 
 /// Finds out before the first cache is made whether `arena` can ever serve, so that a heap that

@@ -44,7 +44,8 @@ pub fn plain_scope<R>(body: impl FnOnce() -> R) -> R {
 /// # Safety
 ///
 /// The contract of [`Heap::driver_visible`](crate::Heap::driver_visible) holds for the blocks that
-/// `body` allocates, for as long as they live, and `body` does not run in a stream callback.
+/// `body` allocates, for as long as they live, and `body` does not run in a stream callback. So a
+/// reset of the primary context unmaps them, and `O_DIRECT`, io_uring and RDMA cannot use them.
 pub unsafe fn managed_scope<R>(body: impl FnOnce() -> R) -> R {
     scoped(Kind::Managed, body)
 }
