@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::os::{self, OsMapping};
 use super::segment::{LEASES, SEGMENTS, Segment, for_each_segment};
 use super::{children, huge, janitor, registration, release};
-use crate::base::{Bytes, Kind, say};
+use crate::base::{Bytes, Kind, process, say};
 use crate::config::{Policy, settings};
 use crate::driver;
 use crate::registry::{self, PAGE};
@@ -122,6 +122,7 @@ pub(crate) unsafe fn in_parent() {
 /// This thread was forked from one that called [`prepare`].
 pub(crate) unsafe fn in_child() {
     driver::close_if_inherited();
+    process::forget_our_threads();
     janitor::forget();
     release::forget_others();
     children::forget();

@@ -8,7 +8,8 @@ use std::os::fd::FromRawFd;
 /// Room for the longest path, and what precedes it on a line.
 const LINE_MAX: usize = libc::PATH_MAX as usize + 256;
 
-/// What `parse` first finds in a line of the file. Lines that are too long are passed over.
+/// What `parse` first finds in a line of the file. Lines that are too long are passed over, and one
+/// that is not UTF-8, as where the kernel has cut a name short, has `?` for all but ASCII.
 pub(crate) fn find_line<T>(path: &CStr, parse: impl FnMut(&str) -> Option<T>) -> Option<T> {
     // SAFETY: `path` is a C string, and a descriptor that was just opened has no other owner.
     let file = unsafe {
@@ -23,11 +24,11 @@ fn find_in<T>(mut text: impl Read, mut parse: impl FnMut(&str) -> Option<T>) -> 
     loop {
         let more = text.read(&mut buffer[held..]).ok()?;
         let filled = std::mem::take(&mut held) + more;
-        for line in buffer[..filled].split_inclusive(|&byte| byte == b'\n') {
+        for line in buffer[..filled].split_inclusive_mut(|&byte| byte == b'\n') {
             if more > 0 && !line.ends_with(b"\n") {
                 held = line.len();
             } else if !std::mem::take(&mut is_cut)
-                && let Some(found) = str::from_utf8(line).ok().and_then(|it| parse(it.trim()))
+                && let Some(found) = as_text(line).and_then(|it| parse(it.trim()))
             {
                 return Some(found);
             }
@@ -38,6 +39,14 @@ fn find_in<T>(mut text: impl Read, mut parse: impl FnMut(&str) -> Option<T>) -> 
             _ => buffer.copy_within(filled - held..filled, 0),
         }
     }
+}
+
+fn as_text(line: &mut [u8]) -> Option<&str> {
+    if str::from_utf8(line).is_err() {
+        let others = line.iter_mut().filter(|byte| !byte.is_ascii());
+        others.for_each(|byte| *byte = b'?');
+    }
+    str::from_utf8(line).ok()
 }
 
 #[cfg(test)]

@@ -42,6 +42,12 @@ pub(super) fn as_our_thread(body: impl FnOnce()) {
     ENDED.change(|count| count.wrapping_add(1));
 }
 
+/// For a forked child, whose id is its parent's if each is the first in a namespace of ids.
+pub(crate) fn forget_our_threads() {
+    BEGUN.change(|_| 0);
+    ENDED.change(|_| 0);
+}
+
 /// How many live threads are not cuheap's, if `/proc` says. One of cuheap's that is just starting or
 /// ending may be counted too, so the number is never too low.
 pub(crate) fn program_threads() -> Option<usize> {

@@ -121,3 +121,21 @@ fn the_reserve_is_pinned_again_after_a_fork() {
         assert_eq!(counters(Kind::Pinned).reserved, 64 * MIB);
     });
 }
+
+#[test]
+fn a_child_that_locks_its_memory_can_give_back_what_it_inherited() {
+    isolated(PINNED, || {
+        let kept = filled(20 * MIB, 1);
+        let freed = filled(20 * MIB, 2);
+        // The child has only the addresses of an empty segment.
+        let empty = freed[10 * MIB..].as_ptr();
+        drop(freed);
+        let child = || {
+            // SAFETY: locking changes no byte. `mlockall` would pass the usual limit.
+            let is_locked = unsafe { libc::mlock2(empty.cast(), 1, libc::MLOCK_ONFAULT) } == 0;
+            drop(kept);
+            is_locked
+        };
+        forked(child, || ());
+    });
+}

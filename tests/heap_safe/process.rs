@@ -170,3 +170,15 @@ fn a_child_that_cannot_have_its_copy_stops_and_says_why() {
         assert!(outcome.stderr.contains("a forked child stops"));
     }
 }
+
+#[test]
+fn a_program_whose_name_is_cut_inside_a_letter_still_gets_a_janitor() {
+    isolated(PLAIN, || {
+        alone(|| {
+            // SAFETY: the name is a C string. The kernel keeps 15 of its 16 bytes.
+            unsafe { libc::prctl(libc::PR_SET_NAME, c"обучение".as_ptr()) };
+            let _second = second_thread();
+            eventually(has_janitor);
+        });
+    });
+}

@@ -295,7 +295,7 @@ impl Segment {
         let purge = |advice| {
             huge::withdraw(self, range.clone());
             // SAFETY: the caller gives up the range, and the driver holds none of its pages.
-            unsafe { os::purge(range, advice) };
+            unsafe { os::purge(range.clone(), advice) };
         };
         match self.backing() {
             Backing::Plain => purge(libc::MADV_DONTNEED),
@@ -303,10 +303,16 @@ impl Segment {
             Backing::TwinHeap if !self.is_demoted() => {
                 return self.while_unregistered(|| purge(libc::MADV_REMOVE));
             }
-            Backing::TwinHeap if self.has_private_view() => purge(libc::MADV_REMOVE),
             Backing::TwinHeap => {
-                purge(libc::MADV_DONTNEED);
-                return false;
+                // Or a fork could copy the old bytes to private pages while the file's are going.
+                let _no_fork = SEGMENTS.lock();
+                if !self.has_private_view() {
+                    // No zeros are written, since a child has only the addresses of an empty segment.
+                    // SAFETY: the pages lie in the range, which the caller gives up.
+                    unsafe { os::discard(os::pages_within(range), libc::MADV_DONTNEED) };
+                    return false;
+                }
+                purge(libc::MADV_REMOVE);
             }
             _ => return false,
         }

@@ -156,7 +156,8 @@ impl Segment {
     #[cold]
     fn register_now(&self) {
         let state = self.claim();
-        if state != UNREGISTERED {
+        // A fork that finds the view claimed leaves it, though the program no longer sees its pages.
+        if state != UNREGISTERED || self.is_demoted() {
             return self.unclaim(state);
         }
         let registered = Session::open().and_then(|session| {
