@@ -52,14 +52,16 @@ pub(crate) fn forget_our_threads() {
 /// ending may be counted too, so the number is never too low.
 pub(crate) fn program_threads() -> Option<usize> {
     let begun = BEGUN.get();
-    let live = find_line(c"/proc/self/stat", |line| {
+    let (live, main) = find_line(c"/proc/self/stat", |line| {
         let mut fields = line.rsplit_once(") ")?.1.split(' ');
         // A main thread that has ended stays in the count, as a zombie.
         let main_has_ended = fields.next()? == "Z";
-        (fields.nth(16)?.parse::<usize>().ok()?).checked_sub(main_has_ended.into())
+        let live = (fields.nth(16)?.parse::<usize>().ok()?).checked_sub(main_has_ended.into())?;
+        Some((live, usize::from(!main_has_ended)))
     })?;
     let ours_throughout = begun.wrapping_sub(ENDED.get()).cast_signed().max(0);
-    live.checked_sub(ours_throughout as usize)
+    // At 0 the process is ended, so no miscount may give that while the main thread runs.
+    Some(live.checked_sub(ours_throughout as usize)?.max(main))
 }
 
 /// Whether the program's `main` has yet to begin. Once this is false it stays so.

@@ -305,8 +305,9 @@ impl Segment {
             }
             Backing::TwinHeap => {
                 // Or a fork could copy the old bytes to private pages while the file's are going.
-                let _no_fork = SEGMENTS.lock();
+                let no_fork = SEGMENTS.lock();
                 if !self.has_private_view() {
+                    drop(no_fork);
                     // No zeros are written, since a child has only the addresses of an empty segment.
                     // SAFETY: the pages lie in the range, which the caller gives up.
                     unsafe { os::discard(os::pages_within(range), libc::MADV_DONTNEED) };
