@@ -14,7 +14,7 @@ use super::{Contents, View, ViewMut};
 use crate::backing::{self, Ask};
 use crate::gpu::watcher::{self, Retired};
 use crate::gpu::{Access, ByteRange, Tracker, Uses};
-use crate::heap::Allocation;
+use crate::heap::{Allocation, Scope};
 use crate::{Error, ErrorKind, Kind, Result};
 
 /// A `T` or `[T]` in page-locked host memory, which the GPU copies at the link's full speed.
@@ -278,6 +278,7 @@ impl<T, M: HostMemory> HostBox<[T], M> {
         let len = self.len();
         assert!(mid <= len, "cannot split {len} elements at {mid}");
         let (value, _, owner, uses) = self.dismantle();
+        let _own = Scope::for_own_state();
         let shared = match owner {
             Owner::Whole(allocation) => Arc::new(allocation),
             Owner::Piece(allocation) => allocation,

@@ -47,6 +47,12 @@ unsafe impl<B: Deref<Target: Send + Sync> + Send, const W: bool> Send for Pinned
 // SAFETY: a shared reference reaches only the target, which is `Sync`.
 unsafe impl<B: Deref<Target: Sync> + Send, const W: bool> Sync for PinnedInPlace<B, W> {}
 
+/// Gives `buffer` an address that lasts.
+fn hold_still<B>(buffer: B) -> NonNull<B> {
+    let _own = heap::Scope::for_own_state();
+    NonNull::from(Box::leak(Box::new(buffer)))
+}
+
 impl<T: Pod, B: DerefMut<Target = [T]> + Send> PinnedInPlace<B> {
     /// Pins `buffer` for copies in both directions.
     ///
@@ -54,7 +60,7 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> PinnedInPlace<B> {
     /// If there is no GPU, the pinned limit would be passed, or the driver refuses, as it does for
     /// bytes that are pinned in place already. The error gives the buffer back.
     pub fn new(buffer: B) -> Result<Self, Failed<B>> {
-        let owner = NonNull::from(Box::leak(Box::new(buffer)));
+        let owner = hold_still(buffer);
         // SAFETY: the box was just made, and is borrowed by nothing else.
         Self::pin(owner, NonNull::from(unsafe { &mut **owner.as_ptr() }))
     }
@@ -71,7 +77,7 @@ impl<T: Pod, B: Deref<Target = [T]> + Send> PinnedInPlace<B, false> {
     /// # Errors
     /// Those of [`new`](PinnedInPlace::new).
     pub fn read_only(buffer: B) -> Result<Self, Failed<B>> {
-        let owner = NonNull::from(Box::leak(Box::new(buffer)));
+        let owner = hold_still(buffer);
         // SAFETY: the box was just made, and is borrowed by nothing else.
         Self::pin(owner, NonNull::from(unsafe { &**owner.as_ptr() }))
     }
@@ -79,6 +85,7 @@ impl<T: Pod, B: Deref<Target = [T]> + Send> PinnedInPlace<B, false> {
 
 impl<T: Pod, B: Deref<Target = [T]> + Send, const WRITABLE: bool> PinnedInPlace<B, WRITABLE> {
     fn pin(owner: NonNull<B>, slice: NonNull<[T]>) -> Result<Self, Failed<B>> {
+        let _own = heap::Scope::for_own_state();
         let (start, len) = (
             slice.as_ptr().cast::<T>() as usize,
             slice.len() * size_of::<T>(),

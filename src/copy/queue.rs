@@ -10,6 +10,7 @@ use super::dma;
 use super::staging::{MOST_BACKLOG, SLOTS};
 use crate::base::lock;
 use crate::gpu::{Backlog, Call, Fence, Fences, Inspector, Stream};
+use crate::heap::Scope;
 use crate::{Path, Result};
 
 /// With more pinned bytes than this in a queue's slots, the next copy waits for the oldest.
@@ -56,6 +57,7 @@ struct Inner {
 
 impl Queue {
     pub(crate) fn new(stream: Arc<CudaStream>) -> Self {
+        let _own = Scope::for_own_state();
         let stream = Stream::wrap(stream);
         dma::load_kernel_if_idle(&stream);
         Self(Arc::new(Inner {

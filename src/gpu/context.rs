@@ -9,6 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream, result};
 use crate::base::{lock, wait_until};
 use crate::driver::{self, RelaxedCapture};
 use crate::error::Named;
+use crate::heap::Scope;
 use crate::{Error, ErrorKind, Result};
 
 /// A context. It is kept until the process ends, because its last release would destroy memory.
@@ -44,6 +45,7 @@ static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
 impl Gpu {
     /// The entry for `context`, whichever cudarc object stands for it.
     pub(crate) fn of(context: &Arc<CudaContext>) -> &'static Gpu {
+        let _own = Scope::for_own_state();
         let mut gpus = lock(&GPUS);
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.raw() == context.cu_ctx()) {
             return gpu;
@@ -240,12 +242,13 @@ pub(super) fn track_events_for_good(context: &Arc<CudaContext>) -> Result<()> {
 }
 
 /// Puts the caller's current context back on drop. While it lives, this thread's driver calls
-/// do no harm to a graph that another stream is capturing.
+/// do no harm to a graph that another stream is capturing, and what it allocates is never managed.
 pub(crate) struct Bound {
     previous: sys::CUcontext,
     /// False if the context that was wanted was current already, and will stay so.
     restores: bool,
     _relaxed: RelaxedCapture,
+    _own: Option<Scope>,
 }
 
 impl Bound {
@@ -260,6 +263,7 @@ impl Bound {
             previous: previous.unwrap_or(ptr::null_mut()),
             restores: true,
             _relaxed: RelaxedCapture::enter(),
+            _own: Scope::for_own_state(),
         })
     }
 }

@@ -6,6 +6,7 @@ use std::{iter, ptr};
 use super::context::Gpu;
 use crate::Result;
 use crate::base::lock;
+use crate::heap::Scope;
 
 /// A value for each context, made on first need and kept for ever. Finding one takes no lock.
 pub(crate) struct PerGpu<T: 'static> {
@@ -49,6 +50,7 @@ impl<T> PerGpu<T> {
         if let Some(value) = self.get(gpu) {
             return Ok(value);
         }
+        let _own = Scope::for_own_state();
         let _growing = lock(&self.growing);
         if let Some(value) = self.get(gpu) {
             return Ok(value);

@@ -16,6 +16,7 @@ use super::fences::Fences;
 use super::uses::Outstanding;
 use crate::base::reclaim::{self, Depth, Request};
 use crate::base::{lock, thread};
+use crate::heap::Scope;
 use crate::{Kind, driver};
 
 /// The pause between polls is this part of the time that the work has taken so far. So a long wait
@@ -251,6 +252,7 @@ fn start() -> bool {
 }
 
 fn run() {
+    let _own = Scope::for_own_state();
     IS_WATCHER.set(true);
     let mut next_check = Instant::now() + IDLE_PERIOD;
     let mut caches_filled = false;

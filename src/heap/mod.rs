@@ -40,5 +40,6 @@ pub use global::Heap;
 pub(crate) use marks::{Ticket, Watch, take_moved, watch};
 pub use outlook::Outlook;
 pub use pool::{Pool, PoolStats};
+pub(crate) use scope::Scope;
 pub use scope::{managed_scope, pinned_scope, plain_scope};
 pub use validate::validate_heap;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::allocation::{self, Allocation, Charge};
 use super::idle;
+use super::scope::Scope;
 use crate::backing::Backing;
 use crate::base::reclaim::Depth;
 use crate::base::{Bytes, Kind};
@@ -90,6 +91,7 @@ impl Pool {
     }
 
     fn of(backing: Backing, limit: usize) -> Self {
+        let _own = Scope::for_own_state();
         Self(Arc::new(PoolState {
             backing,
             limit,
@@ -126,6 +128,7 @@ impl Pool {
     pub(crate) fn allocation(&self, layout: Layout, zeroed: bool) -> Result<Allocation> {
         let size = layout.size();
         let mut block = self.charged(size, || Allocation::new(self.kind(), layout, zeroed))?;
+        let _own = Scope::for_own_state();
         block._charge = Some(Box::new(Charge(self.0.live.clone(), size)));
         Ok(block)
     }

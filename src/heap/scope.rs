@@ -1,17 +1,50 @@
 //! Routes one thread's allocations to a kind for a while.
 
+use std::marker::PhantomData;
+
 use super::thread;
 use crate::base::Kind;
+use crate::config::settings;
 
-fn scoped<R>(kind: Kind, body: impl FnOnce() -> R) -> R {
-    struct Restore(Option<Kind>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            thread::current().scope.set(self.0);
+/// Routes this thread's allocations until it is dropped.
+pub(crate) struct Scope {
+    outer: Option<Kind>,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Scope {
+    fn enter(kind: Option<Kind>) -> Self {
+        thread::current().leave_fast_path();
+        Self {
+            outer: thread::current().scope.replace(kind),
+            on_this_thread: PhantomData,
         }
     }
-    let _restore = Restore(thread::current().scope.replace(Some(kind)));
-    thread::current().leave_fast_path();
+
+    /// Keeps cuheap's own state out of managed memory. The CPU touches that at every call, and would
+    /// pull back the pages that it shared with a kernel's data.
+    #[inline]
+    #[must_use]
+    pub fn for_own_state() -> Option<Self> {
+        let kind = (thread::current().scope.get()).unwrap_or_else(|| settings().policy().kind());
+        (kind == Kind::Managed).then(|| Self::enter(Some(Kind::Plain)))
+    }
+
+    /// A way back to the present scope, for the program's code that a call of cuheap's runs.
+    pub fn saved() -> impl Fn() -> Self {
+        let kind = thread::current().scope.get();
+        move || Self::enter(kind)
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        thread::current().scope.set(self.outer);
+    }
+}
+
+fn scoped<R>(kind: Kind, body: impl FnOnce() -> R) -> R {
+    let _scope = Scope::enter(Some(kind));
     body()
 }
 

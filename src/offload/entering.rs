@@ -26,6 +26,7 @@ impl Construct<'_> {
         clauses: &[ErasedClause],
         counter: Counter,
     ) -> Result<HeldCounts> {
+        let _own = heap::Scope::for_own_state();
         let mut holds = HeldCounts {
             table: self.table,
             counter,

@@ -77,7 +77,8 @@ impl Queue {
     /// [`ErrorKind::OutOfMemory`] if the host has no room, and those of [`copy`](Self::copy).
     #[track_caller]
     pub fn download<S: ?Sized + Source>(&self, src: &S) -> Result<Vec<S::Elem>> {
-        let (call, src) = (self.call()?, src.byte_range(self.inspector()?));
+        // The vector is the program's, so it is made before the call begins.
+        let src = src.byte_range(self.inspector()?);
         let (mut elements, len) = (Vec::new(), src.len);
         elements.try_reserve_exact(len).map_err(|error| {
             let message = format_args!("there is no room for a `Vec` of {len} elements: {error}");
@@ -85,7 +86,7 @@ impl Queue {
         })?;
         let room = ByteRange::borrowed(&raw mut elements.spare_capacity_mut()[..len]);
         ask_for_huge_pages(room.address as usize, room.size);
-        self.copy_whole(&call, src, room.with(Access::Write))?;
+        self.copy_whole(&self.call()?, src, room.with(Access::Write))?;
         // SAFETY: the copy wrote every element, and any bytes are a `Pod` value.
         unsafe { elements.set_len(len) };
         Ok(elements)

@@ -6,6 +6,7 @@ use std::fs::File;
 use crate::Result;
 use crate::copy::{Destination, Direction, FileCopy, Queue, Source, unified_among};
 use crate::gpu::{ByteRange, Inspector};
+use crate::heap::Scope;
 
 impl Queue {
     /// Begins a list of ranges to load from `file`. Several threads read it while the GPU takes what
@@ -141,6 +142,11 @@ impl<'a> FileRanges<'a> {
     #[track_caller]
     fn run(self, direction: Direction, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
         let (queue, file, offsets) = (self.queue, self.file, &self.offsets);
+        let as_before = Scope::saved();
+        let progress = &mut |done, total| {
+            let _programs = as_before();
+            progress(done, total);
+        };
         let (call, inspector) = (queue.call()?, queue.inspector()?);
         let ranges: Vec<_> = self.ends.into_iter().map(|end| end(inspector)).collect();
         let mut copy = FileCopy {

@@ -10,6 +10,7 @@ use crate::base::lock;
 use crate::copy::Owned;
 use crate::gpu::Fence;
 use crate::gpu::watcher::{self, Retired};
+use crate::heap::Scope;
 use crate::{Failed, Kind, Result, backing};
 
 /// A buffer whose elements a copy reaches by address.
@@ -146,6 +147,7 @@ impl<B> Future for Transfer<B> {
             return Poll::Ready(self.finish(ended.map(drop)));
         }
         if self.waker.is_none() {
+            let _own = Scope::for_own_state();
             let waker = Arc::new(Mutex::new(context.waker().clone()));
             self.waker = Some(waker.clone());
             watcher::after(&self.fence, move || {

@@ -20,6 +20,7 @@ use super::{Offsets, Site, ends, evict};
 use crate::base::{RangeSet, lock};
 use crate::copy::UNIFIED_ENDS;
 use crate::gpu::{Access, ByteRange, Coherent, EVICTOR, Tracker};
+use crate::heap::Scope;
 
 pub(super) struct Buffer {
     /// The first byte of the pages, or a dangling address while there are none.
@@ -78,6 +79,7 @@ impl Buffer {
         pages: Option<HostPages>,
         site: Site,
     ) -> Arc<Self> {
+        let _own = Scope::for_own_state();
         UNIFIED_ENDS.get_or_init(|| &ends::Placer);
         EVICTOR.get_or_init(|| evict::make_room_for_others);
         let dangling = ptr::without_provenance_mut(element.align());

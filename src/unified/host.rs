@@ -28,6 +28,7 @@ use super::transfer::{Reason, is_free};
 use super::{Offsets, Site, common, size_of_span};
 use crate::Result;
 use crate::gpu::Access;
+use crate::heap::Scope;
 use crate::profile::Cause;
 
 /// Queued work that the host must wait for, which it does without the buffer's lock.
@@ -49,6 +50,7 @@ impl Buffer {
     /// Lets the caller, who borrows the buffer for `access`, make a reference to `wanted`, which is not
     /// empty.
     pub(super) fn reach(&self, wanted: &Offsets, access: Access, site: Site) -> Result<()> {
+        let _own = Scope::for_own_state();
         let mut state = self.lock();
         state.end_loans(access);
         let mut span = state.widen(wanted, access);
@@ -145,6 +147,7 @@ impl Locked<'_> {
 impl Buffer {
     /// Cuts the buffer to `size` bytes, or adds zeros up to that. It must be borrowed exclusively.
     pub(super) fn resize(&self, size: u64) {
+        let _own = Scope::for_own_state();
         let mut state = self.enter(Access::Write);
         let old = state.set_size(size);
         state.zeros.insert(old..size);
@@ -155,6 +158,7 @@ impl Buffer {
 
     /// Adds `bytes` at the end, on the host. It must be borrowed exclusively.
     pub(super) fn append(&self, bytes: &[u8]) -> Result<()> {
+        let _own = Scope::for_own_state();
         let mut state = self.enter(Access::Write);
         let span = state.size..state.size + bytes.len() as u64;
         state.set_size(span.end);

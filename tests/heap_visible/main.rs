@@ -3,6 +3,7 @@
 #[path = "../heap_common/mod.rs"]
 mod common;
 mod managed;
+mod own_state;
 
 cuheap_support::init!();
 

@@ -14,6 +14,7 @@ use crossbeam::atomic::AtomicCell;
 
 use super::tally::Tally;
 use crate::config::{self, Key};
+use crate::heap::Scope;
 use crate::{base, driver};
 
 /// More threads than this add nothing to what the link carries.
@@ -193,6 +194,7 @@ fn wake(slot: &JobSlot) {
 }
 
 fn help(rank: usize) {
+    let _own = Scope::for_own_state();
     let _no_driver = driver::forbid_on_this_thread();
     let Worker { thread, asleep } = &WORKERS.wait()[rank];
     thread.get_or_init(thread::current);
