@@ -38,9 +38,9 @@ static STARTED: AtomicBool = AtomicBool::new(false);
 static DEFERRED: Mutex<Vec<(Box<dyn Send>, usize)>> = Mutex::new(Vec::new());
 
 /// Lets something happen once in a period.
-struct Timer(AtomicU64);
+struct Deadline(AtomicU64);
 
-impl Timer {
+impl Deadline {
     #[inline]
     fn is_due(&self, period: Duration) -> bool {
         let (now, due) = (coarse_time().as_millis() as u64, self.0.load(Relaxed));
@@ -63,7 +63,7 @@ pub(crate) fn start() -> bool {
 /// As [`start`], if the program would not notice another thread.
 #[inline]
 pub(crate) fn summon() -> bool {
-    static COUNTING: Timer = Timer(AtomicU64::new(0));
+    static COUNTING: Deadline = Deadline(AtomicU64::new(0));
     let is_welcome = || driver::is_started() || program_threads() > Some(1);
     STARTED.load(Relaxed) || COUNTING.is_due(RECOUNT) && is_welcome() && start()
 }
@@ -71,7 +71,7 @@ pub(crate) fn summon() -> bool {
 /// Makes a round if one is due and there is no janitor. The caller holds none of the heap's locks.
 #[inline]
 pub(crate) fn stand_in() {
-    static ROUNDS: Timer = Timer(AtomicU64::new(0));
+    static ROUNDS: Deadline = Deadline(AtomicU64::new(0));
     if !STARTED.load(Relaxed) && ROUNDS.is_due(ROUND) {
         tidy();
     }

@@ -95,9 +95,9 @@ impl KindCounters {
 }
 
 /// How often something happened, and to how many bytes in all.
-pub(crate) struct Tally([AtomicU64; 2]);
+pub(crate) struct Volume([AtomicU64; 2]);
 
-impl Tally {
+impl Volume {
     const fn new() -> Self {
         Self([const { AtomicU64::new(0) }; 2])
     }
@@ -118,20 +118,20 @@ impl Tally {
 /// The counters behind [`UnifiedStats`].
 pub(crate) struct UnifiedCounters {
     pub resident: Gauge,
-    pub uploaded: Tally,
-    pub fetched_ahead: Tally,
-    pub downloaded: Tally,
-    pub written_back: Tally,
-    pub evicted: Tally,
+    pub uploaded: Volume,
+    pub fetched_ahead: Volume,
+    pub downloaded: Volume,
+    pub written_back: Volume,
+    pub evicted: Volume,
 }
 
 pub(crate) static UNIFIED: UnifiedCounters = UnifiedCounters {
     resident: Gauge::new(),
-    uploaded: Tally::new(),
-    fetched_ahead: Tally::new(),
-    downloaded: Tally::new(),
-    written_back: Tally::new(),
-    evicted: Tally::new(),
+    uploaded: Volume::new(),
+    fetched_ahead: Volume::new(),
+    downloaded: Volume::new(),
+    written_back: Volume::new(),
+    evicted: Volume::new(),
 };
 
 /// The device memory that only the driver can count, on all GPUs.
@@ -147,10 +147,10 @@ pub(crate) struct PoolBytes {
 pub(crate) static ASK_POOLS: OnceLock<fn() -> PoolBytes> = OnceLock::new();
 
 /// The copies, by route.
-pub(crate) struct Transfers([CachePadded<Tally>; Route::ALL.len()]);
+pub(crate) struct Transfers([CachePadded<Volume>; Route::ALL.len()]);
 
 pub(crate) static TRANSFERS: Transfers =
-    Transfers([const { CachePadded::new(Tally::new()) }; Route::ALL.len()]);
+    Transfers([const { CachePadded::new(Volume::new()) }; Route::ALL.len()]);
 
 impl Transfers {
     #[inline]

@@ -54,14 +54,14 @@ enum Action {
     Release(Retired),
 }
 
-struct Watch {
+struct Deferred {
     work: Outstanding,
     since: Instant,
     failed: bool,
     action: Action,
 }
 
-impl Watch {
+impl Deferred {
     /// Forgets the work that has ended, and tells whether all has.
     fn advance(&mut self) -> bool {
         self.work.fences.retain(|fence| {
@@ -101,7 +101,7 @@ impl Watch {
 }
 
 struct Inbox {
-    entries: Vec<Watch>,
+    entries: Vec<Deferred>,
     /// How long the watcher is sleeping for, if it is.
     asleep_for: Duration,
 }
@@ -114,7 +114,7 @@ static INBOX: Mutex<Inbox> = Mutex::new(Inbox {
 static ARRIVED: Condvar = Condvar::new();
 /// Entries being polled. Locked until the memory of those that have ended is back, so that a
 /// shortage finds each either here or freed.
-static WATCHED: Mutex<Vec<Watch>> = Mutex::new(Vec::new());
+static WATCHED: Mutex<Vec<Deferred>> = Mutex::new(Vec::new());
 static HAS_UNFENCED: AtomicBool = AtomicBool::new(false);
 static CACHE_USED: AtomicBool = AtomicBool::new(false);
 
@@ -165,7 +165,7 @@ pub(super) fn is_this_thread() -> bool {
 }
 
 /// Runs `visit` on all the entries, unless this thread is doing so already.
-fn with_entries<R>(visit: impl FnOnce(&mut Vec<Watch>) -> R) -> Option<R> {
+fn with_entries<R>(visit: impl FnOnce(&mut Vec<Deferred>) -> R) -> Option<R> {
     if !driver::usable() || HOLDS_WATCHED.replace(true) {
         return None;
     }
@@ -179,7 +179,7 @@ fn with_entries<R>(visit: impl FnOnce(&mut Vec<Watch>) -> R) -> Option<R> {
 /// Gives fences to the eventless work on dropped boxes, which the watcher itself may not do.
 pub(super) fn fence_dropped_memory() {
     if HAS_UNFENCED.load(Relaxed) && !is_this_thread() && HAS_UNFENCED.swap(false, Relaxed) {
-        let fence = |entry: &mut Watch| entry.work.fence_the_rest().is_ok();
+        let fence = |entry: &mut Deferred| entry.work.fence_the_rest().is_ok();
         if with_entries(|entries| entries.iter_mut().all(fence)) != Some(true) {
             HAS_UNFENCED.store(true, Relaxed);
         }
@@ -190,20 +190,20 @@ pub(super) fn fence_dropped_memory() {
 /// Frees the dropped memory of `request` whose work has ended.
 fn release_finished(request: &Request) -> usize {
     fence_dropped_memory();
-    let release = |entries: &mut Vec<Watch>| {
+    let release = |entries: &mut Vec<Deferred>| {
         let ended = entries.extract_if(.., |entry| entry.serves(request) && entry.advance());
-        ended.map(Watch::finish).sum()
+        ended.map(Deferred::finish).sum()
     };
     with_entries(release).unwrap_or(0)
 }
 
 /// Hands over some dropped memory of `request`, with the work on the GPU that still uses it.
 pub(super) fn take_unfinished(request: &Request) -> Option<(Fences, Retired)> {
-    let take = |entries: &mut Vec<Watch>| {
+    let take = |entries: &mut Vec<Deferred>| {
         let index = entries.iter().position(|entry| {
             entry.serves(request) && !entry.failed && entry.work.unfenced.is_empty()
         })?;
-        let Watch { work, action, .. } = entries.remove(index);
+        let Deferred { work, action, .. } = entries.remove(index);
         match action {
             Action::Release(memory) => Some((work.fences, memory)),
             Action::Run(_) => unreachable!("only releases serve a request"),
@@ -214,7 +214,7 @@ pub(super) fn take_unfinished(request: &Request) -> Option<(Fences, Retired)> {
 
 fn watch(work: Outstanding, action: Action) {
     let since = Instant::now();
-    let mut entry = Watch {
+    let mut entry = Deferred {
         work,
         since,
         failed: false,
@@ -259,8 +259,8 @@ fn run() {
     while let Some(permit) = driver::permit() {
         let began = Instant::now();
         let round = with_entries(|entries| {
-            let ended = entries.extract_if(.., Watch::advance);
-            let is_release = |entry: &Watch| matches!(entry.action, Action::Release(_));
+            let ended = entries.extract_if(.., Deferred::advance);
+            let is_release = |entry: &Deferred| matches!(entry.action, Action::Release(_));
             let (releases, others): (Vec<_>, Vec<_>) = ended.partition(is_release);
             // A long list is polled less often, which leaves the driver's locks to others.
             let least = 8 * began.elapsed().min(Duration::from_millis(1));

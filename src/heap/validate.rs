@@ -14,9 +14,9 @@ use crate::base::sync::Lock;
 use crate::registry::PAGE;
 
 /// What is wrong, and near which address. Nothing may be allocated while the heap is still.
-type Checked = Result<(), (&'static str, usize)>;
+type Verdict = Result<(), (&'static str, usize)>;
 
-fn require(holds: bool, otherwise: &'static str, addr: usize) -> Checked {
+fn require(holds: bool, otherwise: &'static str, addr: usize) -> Verdict {
     if holds {
         Ok(())
     } else {
@@ -55,12 +55,12 @@ pub fn validate_heap() -> Result<(), String> {
 
 /// # Safety
 /// This thread holds the lock without a guard.
-unsafe fn while_held<T>(lock: &Lock<T>, check: impl FnOnce(&T) -> Checked) -> Checked {
+unsafe fn while_held<T>(lock: &Lock<T>, check: impl FnOnce(&T) -> Verdict) -> Verdict {
     // SAFETY: this thread holds the lock, and the guard is never dropped.
     check(&std::mem::ManuallyDrop::new(unsafe { lock.resume() }))
 }
 
-fn check_pages(arena: Arena, pages: &Pages) -> Checked {
+fn check_pages(arena: Arena, pages: &Pages) -> Verdict {
     let mut dirty = 0;
     for (span, in_place) in pages.filed() {
         let at = span.base();
@@ -81,7 +81,7 @@ fn check_pages(arena: Arena, pages: &Pages) -> Checked {
     require(dirty == pages.dirty, "the count of dirty bytes is wrong", 0)
 }
 
-fn check_shard(shard: &Shard) -> Checked {
+fn check_shard(shard: &Shard) -> Verdict {
     for class in Class::all() {
         for slab in shard.slabs[class.index()].iter() {
             let (at, blocks) = (slab.base(), class.layout().blocks);
@@ -127,7 +127,7 @@ fn check_shard(shard: &Shard) -> Checked {
     )
 }
 
-fn check_segment(segment: &Segment) -> Checked {
+fn check_segment(segment: &Segment) -> Verdict {
     // SAFETY: it is 0 or the address of a span, and spans are never unmapped.
     let Some(first) = (unsafe { (segment.first_span.load(Relaxed) as *const Span).as_ref() })
     else {
@@ -161,7 +161,7 @@ fn check_segment(segment: &Segment) -> Checked {
     )
 }
 
-fn check_own_cache() -> Checked {
+fn check_own_cache() -> Verdict {
     let mut checked = Ok(());
     for class in Class::all() {
         let check = |blocks: &mut [usize]| {
@@ -174,7 +174,7 @@ fn check_own_cache() -> Checked {
     checked
 }
 
-fn check_cached(class: Class, blocks: &[usize]) -> Checked {
+fn check_cached(class: Class, blocks: &[usize]) -> Verdict {
     let thread = thread::current();
     for (index, &addr) in blocks.iter().enumerate() {
         let slab = Span::at(addr)

@@ -315,7 +315,7 @@ fn present_is_never_ignored() {
 
     let mut launch = queue.launch(&kernel);
     launch.present().arg(4u64).arg(1u32).read_write(&mut data);
-    // SAFETY: as above.
+    // SAFETY: the list is refused, so no kernel runs.
     assert_fails(
         unsafe { launch.run(GRID) },
         ErrorKind::InvalidArgument,

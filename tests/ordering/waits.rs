@@ -183,6 +183,11 @@ impl Held {
     }
 }
 
+/// compute-sanitizer adds waits of its own, so under it the programs run for its checks alone.
+fn is_sanitized() -> bool {
+    std::env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some()
+}
+
 /// One program under way.
 struct Run<'a> {
     rig: &'static Rig,
@@ -197,7 +202,9 @@ struct Run<'a> {
 impl Run<'_> {
     fn require_shut(&self, what: impl FnOnce() -> String) -> Result<(), String> {
         let waited = || format!("{} waited for work that it does not name", what());
-        self.gate.is_shut().then_some(()).ok_or_else(waited)
+        (self.gate.is_shut() || is_sanitized())
+            .then_some(())
+            .ok_or_else(waited)
     }
 
     /// A needless wait that was queued shows only when the host waits for what lies behind it. So
@@ -280,11 +287,14 @@ fn check(cases: u32, streams: &'static [On], makers: &'static [Maker]) {
             unbound: false,
         };
         let (rig, probe) = (Rig::new(false), queue());
-        if !streams_are_independent(rig, &probe) {
+        let (beside_held_work, patience) = (Cell::new(0), Cell::new(Gate::PATIENCE));
+        if is_sanitized() {
+            skip("the check of waits, since compute-sanitizer adds its own");
+            patience.set(BRIEF);
+        } else if !streams_are_independent(rig, &probe) {
             assert!(!on_simulator());
             return skip("a kernel on one stream holds up the others here");
         }
-        let (beside_held_work, patience) = (Cell::new(0), Cell::new(Gate::PATIENCE));
         let whole_gpu_waits = || on_simulator().then(|| sim::calls("cuCtxSynchronize"));
         search(rig, theme, cases, |program| {
             let before = whole_gpu_waits();

@@ -30,7 +30,7 @@ static SIM_CONTROLS: Controls = Controls {
 /// # Safety
 /// `name` is null or a C string.
 unsafe fn optional<'a>(name: *const c_char) -> Option<&'a CStr> {
-    // SAFETY: the caller's promise.
+    // SAFETY: it is not null, so the caller has given a C string.
     (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })
 }
 

@@ -98,7 +98,7 @@ impl<'i> Packing<'i> {
         })
     }
 
-    pub(super) fn allocate(&self, queue: &Queue, call: &Call) -> Result<Block<'_>> {
+    pub(super) fn allocate(&self, queue: &Queue, call: &Call) -> Result<Placed<'_>> {
         let memory = DeviceMemory::new::<u8>(queue.home(), self.size).map_err(|error| {
             error.context(format_args!(
                 "{}: the plain parts of the nested arguments must fit on the GPU together",
@@ -108,7 +108,7 @@ impl<'i> Packing<'i> {
         let mut table = Vec::with_capacity(self.table_size);
         table.extend_from_slice(&self.image.table);
         table.resize(self.table_size, 0);
-        Ok(Block {
+        Ok(Placed {
             packing: self,
             memory,
             table,
@@ -117,14 +117,14 @@ impl<'i> Packing<'i> {
 }
 
 /// The device memory of one run.
-pub(super) struct Block<'p> {
+pub(super) struct Placed<'p> {
     packing: &'p Packing<'p>,
     memory: DeviceMemory,
     /// The host's copy of the table. The image's own stays as it is, whatever the kernel does.
     table: Vec<u8>,
 }
 
-impl Block<'_> {
+impl Placed<'_> {
     /// The address on the GPU of offset `at` of the table.
     pub(super) fn address(&self, at: usize) -> u64 {
         self.memory.bytes().start + at as u64

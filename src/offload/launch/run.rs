@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use cudarc::driver::{LaunchConfig, result};
 use smallvec::SmallVec;
 
-use super::deep::{Block, Packing};
+use super::deep::{Packing, Placed};
 use super::{Launch, signature};
 use crate::error::Named;
 use crate::gpu::{Access, Call, Ending, Note, Stream, Work};
@@ -114,7 +114,7 @@ impl Launch<'_> {
         call: &Call,
         arguments: &[Resolved],
         holds: &Holds,
-        block: Option<&Block>,
+        block: Option<&Placed>,
         config: LaunchConfig,
     ) -> Result<()> {
         // Mirrors are shared between threads, so their locks make a write exclusive.

@@ -43,7 +43,7 @@ pub(super) fn check(site: Site, function: &CudaFunction, sizes: &[usize]) -> Res
 
 #[cold]
 fn check_anew(site: Site, function: &CudaFunction, sizes: &[usize]) -> Result<()> {
-    if let Some(wanted) = parameter_sizes(function)?.filter(|wanted| wanted != sizes) {
+    if let Some(wanted) = parameter_sizes(function, sizes.len())?.filter(|wanted| wanted != sizes) {
         return Err(mismatch(site, sizes, &wanted));
     }
     if let Some(module) = module_of(function) {
@@ -58,8 +58,8 @@ fn check_anew(site: Site, function: &CudaFunction, sizes: &[usize]) -> Result<()
     Ok(())
 }
 
-/// None if the driver cannot tell.
-fn parameter_sizes(function: &CudaFunction) -> Result<Option<Vec<usize>>> {
+/// None if the driver cannot tell. The launch has `given` arguments.
+fn parameter_sizes(function: &CudaFunction, given: usize) -> Result<Option<Vec<usize>>> {
     const PAST_THE_LAST: u32 = CUresult::CUDA_ERROR_INVALID_VALUE as u32;
     const NOT_SUPPORTED: u32 = CUresult::CUDA_ERROR_NOT_SUPPORTED as u32;
     /// From a compatibility library on an older kernel driver. Older cudarc bindings lack the name.
@@ -69,16 +69,19 @@ fn parameter_sizes(function: &CudaFunction) -> Result<Option<Vec<usize>>> {
         return Ok(None);
     };
     let (handle, mut sizes) = (function.cu_function().cast(), Vec::new());
-    loop {
+    // Only a failed call shows where the list ends, and compute-sanitizer reports every failed call.
+    let is_sanitized = std::env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some();
+    while !(is_sanitized && sizes.len() == given) {
         let (mut offset, mut size) = (0, 0);
         // SAFETY: `function` keeps the handle alive, and the driver checks the index.
         match unsafe { describe(handle, sizes.len(), &mut offset, &mut size) } {
             0 => sizes.push(size),
-            PAST_THE_LAST => return Ok(Some(sizes)),
+            PAST_THE_LAST => break,
             NOT_SUPPORTED | REQUIRES_NEWER_DRIVER => return Ok(None),
             code => return Err(Error::driver("cuFuncGetParamInfo", code)),
         }
     }
+    Ok(Some(sizes))
 }
 
 /// The module that `function` keeps loaded, in a field that cudarc does not show. None if cudarc's type

@@ -95,7 +95,7 @@ fn saxpy(gpu: &Gpu, name: &str) -> Result<[Row; 1]> {
                 }?);
             }
             let (gpu_x, mut gpu_y) = (stream.clone_htod(*x)?, stream.clone_htod(*y)?);
-            // SAFETY: as above.
+            // SAFETY: the kernel takes these, and both slices have that many elements.
             unsafe {
                 stream
                     .launch_builder(&kernel)

@@ -86,7 +86,7 @@ fn parse_entries(ptx: &str) -> Option<BTreeMap<String, Vec<Parameter>>> {
 /// `text` is null or a C string.
 unsafe fn read_text(text: *const c_char) -> Result<String> {
     require(!text.is_null(), Error::INVALID_VALUE)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: it is not null, so the caller has given a C string.
     Ok(unsafe { CStr::from_ptr(text) }
         .to_string_lossy()
         .into_owned())
