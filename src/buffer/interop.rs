@@ -114,11 +114,15 @@ writable_by_gpu! {
 }
 
 macro_rules! kernel_argument {
-    ($([$($generics:tt)*] $type:ty, $range:ident, $access:ident;)*) => {$(
+    ($([$($generics:tt)*] $type:ty, $range:ident, $access:ident $(, $raw:ident)?;)*) => {$(
         // SAFETY: the builder gets a view that outlives it, whose event the box's later uses wait for.
         unsafe impl<'a, 'b: 'a, $($generics)*> PushKernelArg<$type> for LaunchArgs<'a> {
             #[track_caller]
             fn arg(&mut self, arg: $type) -> &mut Self {
+                let arg = &*arg;
+                $(if let Some(address) = arg.$raw() {
+                    return self.arg(address);
+                })?
                 lend_to_builder(arg.$range().with(Access::$access), self);
                 self
             }
@@ -136,9 +140,9 @@ kernel_argument! {
     [T: Pod] &'b View<'_, T>, tracked, Read;
     [T: Pod] &'b ViewMut<'_, T>, tracked, Read;
     [T: Pod] &'b mut ViewMut<'_, T>, tracked, Write;
-    [T: Pod] &'b DeviceView<'_, T>, tracked, Read;
-    [T: Pod] &'b DeviceViewMut<'_, T>, tracked, Read;
-    [T: Pod] &'b mut DeviceViewMut<'_, T>, tracked, Write;
+    [T: Pod] &'b DeviceView<'_, T>, tracked, Read, raw_address;
+    [T: Pod] &'b DeviceViewMut<'_, T>, tracked, Read, raw_address;
+    [T: Pod] &'b mut DeviceViewMut<'_, T>, tracked, Write, raw_address;
 }
 
 macro_rules! host_slice {

@@ -8,7 +8,8 @@ use bytemuck::Pod;
 
 use super::host::{driver_view, settle};
 use crate::Result;
-use crate::gpu::{Access, ByteRange};
+use crate::copy::Queue;
+use crate::gpu::{Access, ByteRange, Tracker};
 
 macro_rules! view {
     ($(#[$doc:meta])* $name:ident, $borrow:ty, $shared:ident) => {
@@ -108,6 +109,33 @@ view! {
 view! {
     /// A writable part of a slice in device memory.
     DeviceViewMut, &'a mut [T], DeviceView
+}
+
+macro_rules! raw_parts {
+    ($($name:ident, $pointer:ty;)*) => {$(
+        impl<T: Pod> $name<'_, T> {
+            /// A view of `len` elements of any device memory, on the GPU of `queue`. It remembers no work,
+            /// so cuheap orders its uses only by the order of each queue.
+            ///
+            /// # Safety
+            /// The elements lie in one allocation, and stay allocated until the work that is queued on
+            /// them has ended. The program orders that work with their uses on other streams.
+            pub unsafe fn from_raw_parts(queue: &Queue, address: $pointer, len: usize) -> Self {
+                let tracker = Tracker::Raw(queue.home().gpu());
+                Self::new(ByteRange::new::<T>(address as u64, len, tracker))
+            }
+
+            /// Its address, if it was made from one.
+            pub(super) fn raw_address(&self) -> Option<&u64> {
+                matches!(self.range.tracker, Tracker::Raw(_)).then_some(&self.range.address)
+            }
+        }
+    )*};
+}
+
+raw_parts! {
+    DeviceView, *const T;
+    DeviceViewMut, *mut T;
 }
 
 impl<T: Pod> ViewMut<'_, T> {

@@ -121,7 +121,7 @@ impl<'s> Call<'s> {
         let mut followed = None;
         for range in ranges {
             match &range.tracker {
-                Tracker::Borrowed => {}
+                Tracker::Borrowed | Tracker::Raw(_) => {}
                 Tracker::Unified(_) => assert_eq!(range.size, 0, "it must be given a place first"),
                 Tracker::HostBox(uses) | Tracker::DeviceBox(uses, _) => {
                     uses.order(self.stream, range.bytes(), range.access)?;

@@ -6,6 +6,7 @@ use std::{mem, ptr};
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, result};
 
+use super::per_gpu::PerGpu;
 use crate::base::{lock, wait_until};
 use crate::driver::{self, RelaxedCapture};
 use crate::error::Named;
@@ -82,6 +83,38 @@ impl Gpu {
         // SAFETY: `device` is valid for writing.
         unsafe { sys::cuCtxGetDevice(&mut device) }.result().ok()?;
         Some(Self::of_handle(handle, device as usize))
+    }
+
+    /// A cudarc stream that stands for `stream`, and never destroys it or its context.
+    ///
+    /// # Safety
+    /// The stream outlives the result, and a context that is not a primary one is never destroyed.
+    pub(crate) unsafe fn borrow_stream(stream: sys::CUstream) -> Result<Arc<CudaStream>> {
+        static BORROWING: PerGpu<&Arc<CudaContext>> = PerGpu::new();
+
+        driver::start()?;
+        let (_restore, mut handle, mut device) = (Bound::keep_current()?, ptr::null_mut(), 0);
+        // SAFETY: the stream is alive, and so its context is. The results are valid for writing.
+        unsafe {
+            sys::cuStreamGetCtx(stream, &mut handle).named("cuStreamGetCtx")?;
+            result::ctx::set_current(handle).named("cuCtxSetCurrent")?;
+            sys::cuCtxGetDevice(&mut device).named("cuCtxGetDevice")?;
+        }
+        let gpu = match Self::of_handle(handle, device as usize) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                // SAFETY: the handles belong together. The object is leaked, so it never destroys them.
+                let context =
+                    unsafe { CudaContext::from_raw_context(device as usize, device, handle) }?;
+                Self::of(Box::leak(Box::new(context)))
+            }
+            gpu => gpu?,
+        };
+        let context = BORROWING.get_or_try_init(gpu, || {
+            let context = gpu.private_context()?;
+            track_events_for_good(context).map(|()| context)
+        })?;
+        // SAFETY: the stream is of this context, and the caller keeps it alive.
+        Ok(unsafe { context.wrap_borrowed_stream(stream) })
     }
 
     /// cuheap's own cudarc object for the primary context of GPU `ordinal`.

@@ -39,6 +39,8 @@ pub(crate) enum Tracker<'a> {
     /// A box or a mirror, and the stream that allocated it.
     DeviceBox(&'a Uses, &'a Arc<Stream>),
     Cudarc(SliceUses<'a>),
+    /// The program: it is device memory of this context, known only by its address.
+    Raw(&'static Gpu),
     /// The bytes have no place yet. Their own layer gives them one before any work is submitted.
     Unified(&'a dyn Coherent),
 }
@@ -176,6 +178,7 @@ impl<'a> ByteRange<'a> {
         match &self.tracker {
             Tracker::Borrowed | Tracker::HostBox(_) | Tracker::Unified(_) => None,
             Tracker::DeviceBox(_, home) => Some(home.gpu()),
+            Tracker::Raw(gpu) => Some(gpu),
             Tracker::Cudarc(slice) => slice.owner.map(|_| slice.gpu(likely)),
         }
     }
@@ -185,7 +188,7 @@ impl<'a> ByteRange<'a> {
     pub(crate) fn uses(&self) -> Option<&'a Uses> {
         match self.tracker {
             Tracker::HostBox(uses) | Tracker::DeviceBox(uses, _) => Some(uses),
-            Tracker::Borrowed | Tracker::Cudarc(_) | Tracker::Unified(_) => None,
+            Tracker::Borrowed | Tracker::Cudarc(_) | Tracker::Raw(_) | Tracker::Unified(_) => None,
         }
     }
 
@@ -213,7 +216,9 @@ impl<'a> ByteRange<'a> {
 
     /// Lends a box's bytes to code that queues work on `stream`, and then drops the guard.
     pub(crate) fn lend_with_guard(&self, stream: &'a CudaStream) -> Result<SyncOnDrop<'a>> {
-        let uses = self.uses().expect("only boxes are lent");
+        let Some(uses) = self.uses() else {
+            return Ok(SyncOnDrop::Sync(None));
+        };
         let props = uses.lend(self.bytes(), self.access, Borrower::with_guard(stream))?;
         Ok(props.map_or(SyncOnDrop::Sync(None), |props| props.guard()))
     }

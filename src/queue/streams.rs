@@ -1,5 +1,6 @@
 //! Making a queue, and waiting for one.
 
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream};
@@ -18,6 +19,20 @@ impl Queue {
     /// [`NoDriver`](crate::ErrorKind::NoDriver) or [`NoDevice`](crate::ErrorKind::NoDevice).
     pub fn open(ordinal: usize) -> Result<Self> {
         Self::on_new_stream(Gpu::open(ordinal)?)
+    }
+
+    /// A queue on a `CUstream` or `cudaStream_t` of another library's, which it never destroys. Null is
+    /// the default stream of the current context.
+    ///
+    /// # Errors
+    /// The driver's, if it cannot tell the stream's context.
+    ///
+    /// # Safety
+    /// The stream outlives the queue, and every box and slice that is made on it. Its context is a GPU's
+    /// primary one, or is never destroyed.
+    pub unsafe fn from_raw(stream: *mut c_void) -> Result<Self> {
+        // SAFETY: only the queue, and what is made on it, keep the result.
+        unsafe { Gpu::borrow_stream(stream.cast()) }.map(Self::new)
     }
 
     /// Another queue, on a new stream of the same context, whose work can overlap this one's.

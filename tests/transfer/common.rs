@@ -153,3 +153,19 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
+
+/// As `CudaContext::new_non_primary`, which cudarc has only for some versions of CUDA.
+pub fn non_primary_context() -> std::sync::Arc<CudaContext> {
+    type Create = extern "C" fn(
+        &mut cudarc::driver::sys::CUcontext,
+        u32,
+        cudarc::driver::sys::CUdevice,
+    ) -> u32;
+    cudarc::driver::result::init().unwrap();
+    let mut handle = std::ptr::null_mut();
+    // SAFETY: this is the call's type, and the driver stays loaded.
+    let create = unsafe { cudarc::driver::sys::culib().get::<Create>(b"cuCtxCreate_v2") };
+    assert_eq!(create.unwrap()(&mut handle, 0, 0), 0);
+    // SAFETY: the context is new, and of GPU 0.
+    unsafe { CudaContext::from_raw_context(0, 0, handle) }.unwrap()
+}

@@ -23,6 +23,7 @@ mod lifetimes;
 mod parts;
 mod pieces;
 mod random;
+mod raw;
 mod staging;
 mod streams;
 

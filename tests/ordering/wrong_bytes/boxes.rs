@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 use cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, DevicePtrMut, DeviceSlice, DriverError, PushKernelArg,
     SyncOnDrop,
@@ -202,17 +202,6 @@ fn a_launch_on_a_new_threads_stream_follows_that_of_a_thread_which_has_ended() {
         elsewhere(|| accumulate_late!(stream, &mut words, &mut sum));
         assert_all(&queue.download(&sum).unwrap(), 11);
     });
-}
-
-/// As `CudaContext::new_non_primary`, which cudarc has only for some versions of CUDA.
-fn non_primary_context() -> Arc<CudaContext> {
-    type Create = extern "C" fn(&mut sys::CUcontext, u32, sys::CUdevice) -> u32;
-    let mut handle = std::ptr::null_mut();
-    // SAFETY: this is the call's type, and the driver stays loaded.
-    let create = unsafe { sys::culib().get::<Create>(b"cuCtxCreate_v2") };
-    assert_eq!(create.unwrap()(&mut handle, 0, 0), 0);
-    // SAFETY: the context is new, and of GPU 0.
-    unsafe { CudaContext::from_raw_context(0, 0, handle) }.unwrap()
 }
 
 #[test]
