@@ -12,7 +12,7 @@ use super::table::Table;
 use crate::base::{lock, thread};
 use crate::driver;
 use crate::gpu::Access;
-use crate::heap::Watch;
+use crate::heap::{Scope, Watch};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -60,6 +60,7 @@ pub(super) fn follow(table: &'static Table, mapping: &Arc<Mapping>, watch: Watch
 }
 
 fn run() {
+    let _own = Scope::for_own_state();
     let mut followed = Vec::new();
     loop {
         let mut arrivals = lock(&ARRIVALS);
