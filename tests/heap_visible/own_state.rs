@@ -20,6 +20,13 @@ fn unmanaged<R>(make: impl FnOnce() -> R) -> R {
 #[test]
 fn nothing_that_cuheap_keeps_is_managed() {
     isolated(&with(MANAGED, &[SIMULATOR]), || {
+        // The harness's main thread allocates too, until it sleeps to wait for this test.
+        while !std::fs::read_to_string("/proc/self/stat")
+            .unwrap()
+            .contains(") S ")
+        {
+            std::thread::yield_now();
+        }
         let plain = |len| plain_scope(|| filled(len, 1));
         let theirs = CudaContext::new(0).unwrap().new_stream().unwrap();
         let _wrapped = unmanaged(|| Queue::from(&theirs));
