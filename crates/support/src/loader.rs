@@ -21,7 +21,8 @@ const FILE_NAME: &str = "libcuheap_sim.so";
 /// `OUT_DIR` is `<profile>/build/<package>/out`. Unlike a path that the build script worked out, it
 /// is not stale in a copy of the target folder.
 const BUILT_IN: &str = concat!(env!("OUT_DIR"), "/../../../deps");
-type PathBuffer = [u8; libc::PATH_MAX as usize];
+const PATH_MAX: usize = libc::PATH_MAX as usize;
+type PathBuffer = [u8; PATH_MAX];
 
 /// The constructor behind [`init!`](crate::init).
 pub extern "C" fn load_driver() {
@@ -74,7 +75,7 @@ fn open(path: &CStr) -> Option<File> {
 
 /// Where Cargo built it, or else beside the executable, as in the GPU bundle.
 fn locate(buffer: &mut PathBuffer) -> (&CStr, File) {
-    let mut link: PathBuffer = [0; _];
+    let mut link: PathBuffer = [0; PATH_MAX];
     // SAFETY: the buffer has the length given.
     let len = unsafe {
         libc::readlink(
@@ -100,7 +101,7 @@ fn locate(buffer: &mut PathBuffer) -> (&CStr, File) {
 }
 
 fn load_simulator() {
-    let mut buffer: PathBuffer = [0; _];
+    let mut buffer: PathBuffer = [0; PATH_MAX];
     let (mut path, file) = locate(&mut buffer);
     let hidden = variable(c"CUHEAP_SIM_HIDE");
     // The simulator itself reports a release that it does not know.
