@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::ptr::NonNull;
 
 use super::arena::{Arena, Intent};
-use super::idle::BRIEFLY;
+use super::idle::{BRIEFLY, PATIENTLY};
 use super::span::Span;
 use super::{Pool, allocation, density, marks, start};
 use crate::backing::Backing;
@@ -69,7 +69,8 @@ impl ManagedAlloc {
     }
 }
 
-/// What differs between the allocators.
+/// What differs between the allocators. A collection aborts the program when it is refused, so they
+/// all wait for an unpinning that is in their way.
 trait Supply {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize>;
 
@@ -82,7 +83,7 @@ trait Supply {
 }
 
 fn take_or_plain(backing: Backing, layout: Layout, intent: Intent) -> Option<usize> {
-    let (addr, _) = allocation::allocate_or_plain(backing, layout, intent, BRIEFLY).ok()?;
+    let (addr, _) = allocation::allocate_or_plain(backing, layout, intent, PATIENTLY).ok()?;
     Some(addr)
 }
 
@@ -103,7 +104,7 @@ impl Supply for ManagedAlloc {
 
 impl Supply for Pool {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
-        allocation::allocate(self.backing(), layout, intent, BRIEFLY).ok()
+        allocation::allocate(self.backing(), layout, intent, PATIENTLY).ok()
     }
 
     fn admit(&self, size: usize, change: impl FnOnce() -> Option<usize>) -> Option<usize> {

@@ -17,7 +17,8 @@ use crate::{Error, ErrorKind, Result};
 /// allocator.
 ///
 /// Its blocks come from the heap's warm memory and count against the process's limit as well. It
-/// never falls back to another kind, nor waits for the GPU. Clones share the pool, and its blocks may outlive them all.
+/// never falls back to another kind, and a full pool refuses at once. Clones share the pool, and its
+/// blocks may outlive them all.
 ///
 /// ```
 /// use cuheap::allocator_api2::vec::Vec;

@@ -100,7 +100,7 @@ fn a_buffer_that_is_inline_and_changes_its_answer_stays_pinned() {
 #[test]
 fn idle_pinned_memory_makes_room_for_a_buffer() {
     isolated(&[("CUHEAP_PINNED_LIMIT", "64M")], || {
-        drop(Pinned::<[u8]>::try_uninit(60 * MIB).unwrap());
+        assert_eq!(Pinned::<[u8]>::uninit(60 * MIB).kind(), Kind::Pinned);
         let pinned = PinnedInPlace::new(vec![1u8; 32 * MIB]).unwrap();
         assert_eq!(kind_of(pinned.as_ptr()), Kind::Pinned);
     });
@@ -155,7 +155,7 @@ fn dropped_buffers_go_at_the_limit() {
         for _ in 0..10 {
             drop(PinnedInPlace::new(vec![1u8; 6 * MIB]).unwrap());
         }
-        assert!(Pinned::<[u8]>::try_uninit(15 * MIB).is_ok());
+        assert_eq!(Pinned::<[u8]>::uninit(15 * MIB).kind(), Kind::Pinned);
     });
 }
 

@@ -93,28 +93,31 @@ fn the_newer_allocator_trait_is_implemented_too() {
 
 #[test]
 fn a_pool_keeps_its_own_limit_and_its_blocks_outlive_it() {
-    let pool = Pool::new(Kind::Pinned, 3 * MIB).unwrap();
-    let first = Pinned::<[u8]>::try_zeroed_in(2 * MIB, &pool).unwrap();
-    let refused = Pinned::<[u8]>::try_zeroed_in(2 * MIB, &pool).unwrap_err();
-    assert_eq!(refused.kind(), ErrorKind::LimitReached);
-    assert!(
-        refused.to_string().contains("pool's limit of 3 MiB"),
-        "{refused}"
-    );
-    drop(first);
-    let mut last = Pinned::<[u8]>::try_zeroed_in(3 * MIB, &pool).unwrap();
-    let stats = pool.stats();
-    assert_eq!(
-        (stats.live, stats.peak, stats.allocations, stats.refusals),
-        (3 * MIB, 3 * MIB, 2, 1)
-    );
-    drop(pool);
-    last.fill(1);
-    assert_eq!(kind_of(last.as_ptr()), Kind::Pinned);
-    assert_eq!(
-        Pool::new(Kind::Device, 1).unwrap_err().kind(),
-        ErrorKind::InvalidArgument
-    );
+    // Alone, because a `try_` call gives way to another test's unpinning.
+    isolated(&[], || {
+        let pool = Pool::new(Kind::Pinned, 3 * MIB).unwrap();
+        let first = Pinned::<[u8]>::try_zeroed_in(2 * MIB, &pool).unwrap();
+        let refused = Pinned::<[u8]>::try_zeroed_in(2 * MIB, &pool).unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::LimitReached);
+        assert!(
+            refused.to_string().contains("pool's limit of 3 MiB"),
+            "{refused}"
+        );
+        drop(first);
+        let mut last = Pinned::<[u8]>::try_zeroed_in(3 * MIB, &pool).unwrap();
+        let stats = pool.stats();
+        assert_eq!(
+            (stats.live, stats.peak, stats.allocations, stats.refusals),
+            (3 * MIB, 3 * MIB, 2, 1)
+        );
+        drop(pool);
+        last.fill(1);
+        assert_eq!(kind_of(last.as_ptr()), Kind::Pinned);
+        assert_eq!(
+            Pool::new(Kind::Device, 1).unwrap_err().kind(),
+            ErrorKind::InvalidArgument
+        );
+    });
 }
 
 #[test]
@@ -140,9 +143,9 @@ fn what_sleeping_threads_freed_makes_room_under_the_limit() {
                 });
             }
             freed.wait();
-            let large = Pinned::<[u8]>::try_uninit(60 * MIB);
+            let large = Pinned::<[u8]>::uninit(60 * MIB);
             drop(wake);
-            assert_eq!(kind_of(large.as_ref().unwrap().as_ptr()), Kind::Pinned);
+            assert_eq!(kind_of(large.as_ptr()), Kind::Pinned);
             let refused = Pinned::<[u8]>::try_uninit(5 * MIB).unwrap_err();
             assert_eq!(refused.kind(), ErrorKind::LimitReached);
             assert!(
@@ -158,13 +161,7 @@ fn memory_that_is_being_released_does_not_fail_a_request() {
     isolated(&[("CUHEAP_PINNED_LIMIT", "16M")], || {
         let user = thread::spawn(|| {
             for len in [9 * MIB, 12 * MIB, 15 * MIB].repeat(60) {
-                // Other processes can hold a real driver's unpinning up for longer than a `try_` waits.
-                match Pinned::<[u8]>::try_uninit(len) {
-                    Err(error)
-                        if !cuheap_support::on_simulator()
-                            && error.to_string().contains("is unpinning") => {}
-                    pinned => drop(pinned.unwrap()),
-                }
+                assert_eq!(Pinned::<[u8]>::uninit(len).kind(), Kind::Pinned);
                 thread::yield_now();
             }
         });

@@ -169,8 +169,10 @@ fn a_fork_copies_only_live_blocks() {
 fn boxes_are_pinned_where_no_file_can_be_made() {
     for resource in [libc::RLIMIT_FSIZE, libc::RLIMIT_NOFILE] {
         isolated(&[], || {
+            if resource == libc::RLIMIT_NOFILE && !cuheap_support::on_simulator() {
+                return cuheap_support::skip("a real driver opens files of its own to pin memory");
+            }
             let queue = Queue::open(0).unwrap();
-            // A real driver opens files to get device memory.
             let mut on_gpu = queue.zeros(9 * MIB).unwrap();
             set_limit(resource, 0);
             let mut pinned = Pinned::<[u8]>::try_from_fn(9 * MIB, |_| 6).unwrap();

@@ -35,13 +35,33 @@ fn a_try_call_at_the_limit_does_not_wait_for_a_kernel() {
         let end = long_kernel();
         assert_eq!(try_box(50 * MIB), Err(ErrorKind::LimitReached));
         let pool = Pool::new(Kind::Pinned, usize::MAX).unwrap();
-        assert!(VecIn::<u8, _>::new_in(pool).try_reserve(50 * MIB).is_err());
+        assert!(Pinned::<[u8]>::try_uninit_in(50 * MIB, &pool).is_err());
         // This one fits, but the driver would register it only after the unpinning.
         assert_eq!(try_box(5 * MIB), Err(ErrorKind::LimitReached));
         assert_eq!(try_box(1000), Ok(()));
         assert!(!end.is_complete());
         assert_eq!(Pinned::<[u8]>::uninit(50 * MIB).kind(), Kind::Pinned);
     });
+}
+
+#[test]
+fn a_collection_waits_out_an_unpinning_that_would_otherwise_abort_it() {
+    for is_at_limit in [false, true] {
+        isolated(LIMITED, || {
+            try_box(40 * MIB).unwrap();
+            let _end = long_kernel();
+            let trimming = (!is_at_limit).then(|| std::thread::spawn(cuheap::trim));
+            // Time for the other thread to reach the driver.
+            std::thread::sleep(Duration::from_millis(200));
+            let pool = Pool::new(Kind::Pinned, usize::MAX).unwrap();
+            let len = if is_at_limit { 50 * MIB } else { 5 * MIB };
+            let grown = VecIn::<u8, _>::with_capacity_in(len, pool);
+            assert_eq!(cuheap::kind_of(grown.as_ptr()), Kind::Pinned);
+            trimming
+                .into_iter()
+                .for_each(|thread| thread.join().unwrap());
+        });
+    }
 }
 
 #[test]
@@ -69,7 +89,7 @@ fn a_full_pool_or_a_hopeless_request_empties_no_cache() {
         assert!(Pinned::<[u8]>::try_uninit_in(2 * MIB, &pool).is_err());
         assert_eq!(try_box(300 * MIB), Err(ErrorKind::LimitReached));
         assert_eq!(counters(Kind::Pinned).live, staging);
-        assert_eq!(try_box(256 * MIB), Ok(()));
+        assert_eq!(Pinned::<[u8]>::uninit(256 * MIB).kind(), Kind::Pinned);
     });
 }
 
