@@ -14,3 +14,8 @@ pub use kind::{Fallback, Kind, Route};
 pub(crate) use range_set::RangeSet;
 pub(crate) use sync::{coarse_time, lock, wait_until};
 pub(crate) use text::{Bytes, say};
+
+/// Tells the compiler that the calling branch is rarely taken. `std::hint` has this from Rust 1.95.
+#[cold]
+#[inline(always)]
+pub(crate) fn cold_path() {}

@@ -27,8 +27,9 @@ impl PerProcess {
     /// Gives the count from before the change.
     pub fn change(&self, new: impl Fn(u32) -> u32) -> u32 {
         let id = u64::from(std::process::id()) << 32;
-        let new = |word| id | u64::from(new(Self::count_in(word)));
-        Self::count_in(self.0.update(SeqCst, SeqCst, new))
+        let new = |word| Some(id | u64::from(new(Self::count_in(word))));
+        let (Ok(old) | Err(old)) = self.0.fetch_update(SeqCst, SeqCst, new);
+        Self::count_in(old)
     }
 }
 

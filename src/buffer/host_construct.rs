@@ -269,8 +269,10 @@ impl<T, M: HostMemory> HostBox<[MaybeUninit<T>], M> {
         struct Made<'a, T>(&'a mut [MaybeUninit<T>], usize);
         impl<T> Drop for Made<'_, T> {
             fn drop(&mut self) {
-                // SAFETY: that many have been written.
-                unsafe { self.0[..self.1].assume_init_drop() }
+                for slot in &mut self.0[..self.1] {
+                    // SAFETY: that many have been written.
+                    unsafe { slot.assume_init_drop() }
+                }
             }
         }
 
@@ -284,13 +286,13 @@ impl<T, M: HostMemory> HostBox<[MaybeUninit<T>], M> {
         unsafe { self.assume_init() }
     }
 
-    fn init_from(mut self, elements: &[T]) -> HostBox<[T], M>
+    fn init_from(self, elements: &[T]) -> HostBox<[T], M>
     where
         T: Clone,
     {
-        self.write_clone_of_slice(elements);
-        // SAFETY: that wrote every element.
-        unsafe { self.assume_init() }
+        // With the bounds known, the loop becomes a `memcpy` for plain values.
+        let elements = &elements[..self.len()];
+        self.init_with(|index| elements[index].clone())
     }
 }
 

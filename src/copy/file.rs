@@ -87,7 +87,7 @@ impl FileCopy<'_> {
         let mut runs = Vec::with_capacity(ranges.len());
         for (index, (&offset, range)) in self.offsets.iter().zip(ranges).enumerate() {
             let Some(holder) = range.gpu(gpu) else {
-                let message = format_args!("range {index} is not device memory");
+                let message = format!("range {index} is not device memory");
                 return Err(Error::new(ErrorKind::InvalidArgument, message));
             };
             require_own(gpu, holder)?;
@@ -114,7 +114,7 @@ fn written_ranges(runs: &[Run]) -> Result<Vec<Range<u64>>> {
     for &Run { dst, len, .. } in runs {
         match ranges.last_mut() {
             Some(last) if last.end > dst => {
-                let message = format_args!("two ranges write byte {dst} of the file");
+                let message = format!("two ranges write byte {dst} of the file");
                 return Err(Error::new(ErrorKind::InvalidArgument, message));
             }
             Some(last) if last.end == dst => last.end += len as u64,

@@ -146,11 +146,12 @@ impl Plan {
                 }
                 match (shape.contiguous()).and_then(|run| survey.unsplit(run, direction)) {
                     Some((ends, run)) => SmallVec::from_buf([leg(ends, run.into(), &survey)]),
-                    None if let Some(path) = survey.packs_on_host(&shape, direction, timing) => {
-                        let staged = leg(Ends::Link(direction, Memory::Pageable), shape, &survey);
-                        return Self::of_one(Leg { path, ..staged });
-                    }
                     None => {
+                        if let Some(path) = survey.packs_on_host(&shape, direction, timing) {
+                            let staged =
+                                leg(Ends::Link(direction, Memory::Pageable), shape, &survey);
+                            return Self::of_one(Leg { path, ..staged });
+                        }
                         let parts = survey.split(shape.as_rows(), direction).into_iter();
                         parts.map(|(ends, part)| leg(ends, part, &survey)).collect()
                     }

@@ -90,7 +90,7 @@ impl Snapshot {
                 let (_permit, downloaded) = (driver::permit(), self.downloaded.clone());
                 // SAFETY: the fence that keeps the destination is opened only afterwards.
                 let stage = || taken.wait().and_then(|()| unsafe { self.stage() });
-                let outcome = driver::unless_exiting(stage).flatten();
+                let outcome = driver::unless_exiting(stage).and_then(|staged| staged);
                 self.memory.free_unused();
                 drop(self.allowed);
                 downloaded.open(outcome);

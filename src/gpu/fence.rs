@@ -367,7 +367,7 @@ pub(super) fn wait_for_event(stream: sys::CUstream, event: sys::CUevent) -> Resu
 pub(super) fn extend_event(stream: sys::CUstream, event: sys::CUevent) -> Result<()> {
     // Two threads that both waited before either recorded would lose one record.
     // Either call can block on a full stream, so other events have other locks.
-    static LOCKS: [Mutex<()>; 251] = [const { Mutex::new(()) }; _];
+    static LOCKS: [Mutex<()>; 251] = [const { Mutex::new(()) }; 251];
     let _alone = lock(&LOCKS[event.addr() % LOCKS.len()]);
     wait_for_event(stream, event)?;
     record_event(stream, event)

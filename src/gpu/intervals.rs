@@ -3,7 +3,10 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::iter;
 use std::ops::Range;
+
+use smallvec::SmallVec;
 
 use super::fence::Fence;
 use super::fences::Fences;
@@ -169,13 +172,17 @@ impl Intervals {
         let Some((&first, _)) = self.overlapping(&bytes).last() else {
             return;
         };
-        let is_spent = |_: &u64, interval: &mut Interval| {
+        let mut spent = SmallVec::<[u64; SWEEP_LENGTH]>::new();
+        for (&start, interval) in self.by_start.range_mut(first..bytes.end) {
             let had_write = interval.write.is_some();
-            let is_pending = interval.prune(&has_ended);
+            if !interval.prune(&has_ended) {
+                spent.push(start);
+            }
             self.writes -= usize::from(had_write && interval.write.is_none());
-            !is_pending
-        };
-        (self.by_start.extract_if(first..bytes.end, is_spent)).for_each(drop);
+        }
+        for start in spent {
+            self.by_start.remove(&start);
+        }
     }
 
     /// A copy of the intervals that overlap `bytes`.
@@ -204,7 +211,11 @@ impl Intervals {
                 self.insert(edge, tail);
             }
         }
-        let within: Vec<_> = (self.by_start.extract_if(bytes.clone(), |_, _| true)).collect();
+        let take_first = || {
+            let (&start, _) = self.by_start.range(bytes.clone()).next()?;
+            self.by_start.remove_entry(&start)
+        };
+        let within: Vec<_> = iter::from_fn(take_first).collect();
         self.writes -= within.iter().filter(|(_, old)| old.write.is_some()).count();
         within
     }

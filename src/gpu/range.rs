@@ -119,14 +119,14 @@ impl<'a> ByteRange<'a> {
     pub(crate) fn cast<T>(self) -> Result<Self> {
         let (size, align) = (size_of::<T>(), align_of::<T>());
         if !self.size.is_multiple_of(size) {
-            let message = format_args!(
+            let message = format!(
                 "{} bytes are not a whole number of {size}-byte elements",
                 self.size
             );
             return Err(Error::new(ErrorKind::LengthMismatch, message));
         }
         if !self.address.is_multiple_of(align as u64) {
-            let message = format_args!("{self} is not aligned to {align} bytes");
+            let message = format!("{self} is not aligned to {align} bytes");
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let len = self.size.checked_div(size).unwrap_or(0);

@@ -59,7 +59,7 @@ impl Bin {
         // SAFETY: the index is the length.
         let addr = unsafe { self.slot(len) }.load(Relaxed);
         if addr == 0 {
-            std::hint::cold_path();
+            crate::base::cold_path();
             self.len.store(len, Relaxed);
             return None;
         }

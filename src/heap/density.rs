@@ -42,7 +42,8 @@ fn extend_streak(span: &Span, is_dense: bool) -> bool {
         true => (streak + fresh).min(2 * enough),
         false => streak.saturating_sub(fresh.saturating_mul(EVIDENCE)),
     };
-    fresh > 0 && extend(STREAK.update(Relaxed, Relaxed, extend)) >= enough
+    let update = || STREAK.fetch_update(Relaxed, Relaxed, |streak| Some(extend(streak)));
+    fresh > 0 && update().is_ok_and(|old| extend(old) >= enough)
 }
 
 /// For a span that has just left the page heap to be a slab of `class`, in a shard that `fills` those.

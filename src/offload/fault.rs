@@ -35,13 +35,13 @@ pub(super) fn absent(site: Site, host: &ByteRange, ordinal: usize, old: Option<&
     } else {
         format!("map it first with {WAYS_IN}")
     };
-    let message = format_args!("{site}: {host} is not present on GPU {ordinal}; {cure}");
+    let message = format!("{site}: {host} is not present on GPU {ordinal}; {cure}");
     Error::new(ErrorKind::NotPresent, message)
 }
 
 #[cold]
 pub(super) fn fallen_back(site: Site, host: &ByteRange) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: `enter` would give {host} a mirror, which the host sees only through updates; \
          {RAN_OUT}, or, if the program makes those updates, add `.separate()` to the clause or set \
          CUHEAP_STRICT=1"
@@ -79,7 +79,7 @@ pub(super) fn not_linkable(site: Site, host: &ByteRange) -> Error {
         Policy::Pinned => Kind::Pinned,
         _ => Kind::Managed,
     };
-    let message = format_args!(
+    let message = format!(
         "{site}: a kernel is to follow the pointers in {host}, which it cannot reach; {}",
         why_unreachable(host.address as usize, kind)
     );
@@ -88,7 +88,7 @@ pub(super) fn not_linkable(site: Site, host: &ByteRange) -> Error {
 
 #[cold]
 pub(super) fn linked_to_plain(site: Site, host: &ByteRange, at: usize, kind: Kind) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: a kernel is to follow the pointers in {host}, which lead to {at:#x}, where it \
          cannot reach; {}",
         why_unreachable(at, kind)
@@ -98,7 +98,7 @@ pub(super) fn linked_to_plain(site: Site, host: &ByteRange, at: usize, kind: Kin
 
 #[cold]
 pub(super) fn linked_to_mirror(site: Site, host: &ByteRange, at: usize) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: a kernel is to follow the pointers in {host}, and would use the host's data at \
          {at:#x} while other kernels use its mirror; call `exit` first, or do not map that data"
     );
@@ -108,7 +108,7 @@ pub(super) fn linked_to_mirror(site: Site, host: &ByteRange, at: usize) -> Error
 #[cold]
 pub(super) fn lost_results(site: Site, part: Range<u64>, mapping: &Mapping) -> Error {
     let part = mapping.host.at(part);
-    let message = format_args!(
+    let message = format!(
         "{site}: {mapping} would end with results in {part} that never reached the host; name all \
          of them in this call's `copy` or `copy_out`, or call `update_host` first; to give them up, \
          use `create` or `delete`, or add `.discard()` to the clause"
@@ -122,7 +122,7 @@ fn element_at(part: &ByteRange, address: u64) -> usize {
 
 #[cold]
 pub(super) fn old_mirror(site: Site, part: &ByteRange, at: u64, mapping: &Mapping) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: the host has changed element {} of {part}, and the GPU would read the old value \
          in {mapping}; call `update_device` first, {OR_SEPARATE}",
         element_at(part, at)
@@ -132,7 +132,7 @@ pub(super) fn old_mirror(site: Site, part: &ByteRange, at: u64, mapping: &Mappin
 
 #[cold]
 pub(super) fn overwritten_change(site: Site, part: &ByteRange, at: u64, old: &Mapping) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: the host has changed element {} of {part}, and a download from {old} would undo \
          that; call `update_device` after the change, {OR_SEPARATE}",
         element_at(part, at)
@@ -146,7 +146,7 @@ pub(super) fn replaced(site: Site, host: &ByteRange, loss: Option<&Loss>) -> Err
         Some(loss) => format!("the mapping ({} elements) from {}", loss.len, loss.site),
         None => "an earlier mapping".to_owned(),
     };
-    let message = format_args!(
+    let message = format!(
         "{site}: {host} has no mapping to download from, and {mapping} lost its results when its \
          data was dropped, moved or replaced; call `exit` before that happens, or keep the data in \
          a `Unified`"
@@ -156,7 +156,7 @@ pub(super) fn replaced(site: Site, host: &ByteRange, loss: Option<&Loss>) -> Err
 
 #[cold]
 pub(super) fn unified_mirror(site: Site) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: a `Unified` buffer has one set of values, so it cannot keep a mirror with others; \
          write those values to the buffer, or use a second buffer"
     );
@@ -165,7 +165,7 @@ pub(super) fn unified_mirror(site: Site) -> Error {
 
 #[cold]
 pub(super) fn unified_in_scope(site: Site) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: a `Unified` buffer has no mirror for a scope to enter or update; give the buffer \
          itself to launches, and start a move early with `Queue::update_device` or \
          `Queue::update_host`, which do not wait for it"
@@ -179,13 +179,13 @@ pub(super) fn misfit(site: Site, host: &ByteRange, mirror: &ByteRange) -> Error 
         true => (ErrorKind::InvalidArgument, "empty data needs no mirror"),
         false => (ErrorKind::LengthMismatch, "give it a box of its own length"),
     };
-    let message = format_args!("{site}: {mirror} cannot be the mirror of {host}; {cure}");
+    let message = format!("{site}: {mirror} cannot be the mirror of {host}; {cure}");
     Error::new(kind, message)
 }
 
 #[cold]
 pub(super) fn mapped_already(site: Site, host: &ByteRange) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: {host} is mapped already, and cannot have a second mirror; call `map_data` before \
          any `enter` or region"
     );
@@ -194,7 +194,7 @@ pub(super) fn mapped_already(site: Site, host: &ByteRange) -> Error {
 
 #[cold]
 pub(super) fn not_given(site: Site, host: &ByteRange) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: {host} is not what a call of `map_data` was given; name the same elements, or end \
          any other mapping with `exit`"
     );
@@ -203,7 +203,7 @@ pub(super) fn not_given(site: Site, host: &ByteRange) -> Error {
 
 #[cold]
 pub(super) fn still_held(site: Site, mapping: &Mapping) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: a region or an `enter` still holds {mapping}; leave that before `unmap_data`"
     );
     Error::new(ErrorKind::Busy, message)
@@ -211,7 +211,7 @@ pub(super) fn still_held(site: Site, mapping: &Mapping) -> Error {
 
 #[cold]
 pub(super) fn partly_present(site: Site, host: &ByteRange, mapping: &Mapping) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: {host} is only partly present: it overlaps {mapping}; a mapping never grows, so \
          map the whole range first, or name a part that lies inside it"
     );
@@ -221,7 +221,7 @@ pub(super) fn partly_present(site: Site, host: &ByteRange, mapping: &Mapping) ->
 #[cold]
 pub(super) fn never_written(site: Site, gap: Range<u64>, mapping: &Mapping) -> Error {
     let gap = mapping.host.at(gap);
-    let message = format_args!(
+    let message = format!(
         "{site}: the mirror of {gap} is read, but nothing has written it since {mapping} was made \
          without an upload; map it with `copy` or `copy_in`, call `update_device`, or first fill \
          it through a kernel's `write` or `mirrors(create(&mut data), ..)`"
@@ -230,7 +230,7 @@ pub(super) fn never_written(site: Site, gap: Range<u64>, mapping: &Mapping) -> E
 }
 
 fn stale(site: Site, host: &ByteRange, mapping: &Mapping) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: {host} overlaps {mapping}, whose host block has since been freed or moved, so \
          its mirror is now discarded; call `exit` before the data is dropped or grown, or keep it \
          in a `Unified`"
@@ -240,7 +240,7 @@ fn stale(site: Site, host: &ByteRange, mapping: &Mapping) -> Error {
 
 #[cold]
 pub(super) fn moved(site: Site, host: &ByteRange, loss: &Loss) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: {host} has moved or shrunk since it was entered, and the mapping ({} elements) from {} \
          held results that never reached the host; call `exit` before the data is resized, or keep \
          it in a `Unified`",
@@ -256,7 +256,7 @@ pub(super) fn untracked(site: Site, host: &ByteRange) -> Error {
     } else {
         "not in a block of cuheap's"
     };
-    let message = format_args!(
+    let message = format!(
         "{site}: `enter` cannot map {host}: it is {place}, so cuheap would not see it being freed; \
          map it with `Queue::region`, or keep it in a `Unified`, or on the heap with `cuheap::Heap` \
          as the global allocator"
@@ -266,7 +266,7 @@ pub(super) fn untracked(site: Site, host: &ByteRange) -> Error {
 
 #[cold]
 pub(super) fn misaligned(site: Site, host: &ByteRange, align: usize, mapping: &Mapping) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: {host} needs an alignment of {align}, which its place in the mirror of {mapping} \
          lacks; start the mapping at an address with that alignment"
     );
@@ -275,7 +275,7 @@ pub(super) fn misaligned(site: Site, host: &ByteRange, align: usize, mapping: &M
 
 #[cold]
 pub(super) fn misplaced_modifier(site: Site) -> Error {
-    let message = format_args!(
+    let message = format!(
         "{site}: `present` and `in_place` apply to the one pointer argument before them; put each \
          right after a `read`, `write` or `read_write`"
     );

@@ -112,8 +112,10 @@ impl<'a> Resolved<'a> {
             Mode::RequirePresent => {
                 return Err(fault::absent(site, host, queue.ordinal(), stale.as_deref()));
             }
-            Mode::InPlace if let Some(pinned) = Place::pinned(host) => pinned,
-            _ => Place::Temporary(Box::new(DeviceMemory::new::<u8>(queue.home(), host.size)?)),
+            _ => match matches!(mode, Mode::InPlace).then(|| Place::pinned(host)) {
+                Some(Some(pinned)) => pinned,
+                _ => Place::Temporary(Box::new(DeviceMemory::new::<u8>(queue.home(), host.size)?)),
+            },
         };
         Ok(())
     }

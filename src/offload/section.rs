@@ -23,7 +23,7 @@ pub(super) fn is_checked() -> bool {
 
 /// How often the program was served plain memory because `kind` had run out or was refused.
 pub(super) fn fallbacks(kind: Kind) -> u64 {
-    let stats = Stats::read([0; _]).kind(kind);
+    let stats = Stats::read([0; Kind::ALL.len()]).kind(kind);
     stats.fallbacks_for(Fallback::LimitReached) + stats.fallbacks_for(Fallback::Refused)
 }
 

@@ -39,7 +39,7 @@ impl Table {
             CACHE.call_once(|| watcher::add_cache(sweep_unlocked));
             Self(Mutex::new(Entries {
                 by_start: BTreeMap::new(),
-                recent: [const { None }; _],
+                recent: [const { None }; 1 << RECENT_BITS],
                 bytes_until_sweep: SWEEP_SLACK,
                 unmirrored: Unmirrored::default(),
             }))
@@ -204,15 +204,16 @@ impl Entries {
     /// Frees the mirrors of freed memory, and gives their size.
     fn sweep(&mut self) -> usize {
         let mut freed = 0;
-        let stale = self
-            .by_start
-            .extract_if(.., |_, mapping| mapping.is_stale());
-        for (_, mapping) in stale.collect::<Vec<_>>() {
-            losses::note(&mapping);
-            if !matches!(mapping.mirror, MirrorMemory::Freed) {
-                freed += mapping.host.size;
+        self.by_start.retain(|_, mapping| {
+            let is_stale = mapping.is_stale();
+            if is_stale {
+                losses::note(mapping);
+                if !matches!(mapping.mirror, MirrorMemory::Freed) {
+                    freed += mapping.host.size;
+                }
             }
-        }
+            !is_stale
+        });
         self.recent.fill(None);
         let live: usize = self.by_start.values().map(weight).sum();
         self.bytes_until_sweep = live + SWEEP_SLACK;

@@ -81,7 +81,7 @@ impl Queue {
         let src = src.byte_range(self.inspector()?);
         let (mut elements, len) = (Vec::new(), src.len);
         elements.try_reserve_exact(len).map_err(|error| {
-            let message = format_args!("there is no room for a `Vec` of {len} elements: {error}");
+            let message = format!("there is no room for a `Vec` of {len} elements: {error}");
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
         let room = ByteRange::borrowed(&raw mut elements.spare_capacity_mut()[..len]);

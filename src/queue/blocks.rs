@@ -183,13 +183,13 @@ pub(super) fn planes_between(
 ) -> Result<Shape> {
     let is_reversed = |planes: &&Range<usize>| planes.start > planes.end;
     if let Some(planes) = [&from.planes, &to.planes].into_iter().find(is_reversed) {
-        let message = format_args!("planes {planes:?} end before they start");
+        let message = format!("planes {planes:?} end before they start");
         return Err(Error::new(ErrorKind::InvalidArgument, message));
     }
     let (count, other) = (from.planes.len(), to.planes.len());
     if count != other {
         let message =
-            format_args!("the source block has {count} planes and the destination block {other}");
+            format!("the source block has {count} planes and the destination block {other}");
         return Err(Error::new(ErrorKind::LengthMismatch, message));
     }
     let mut runs = Vec::new();

@@ -32,6 +32,6 @@ impl Queue {
         if range.size == 0 || kind_of(range.address as *const u8) != Kind::Managed {
             return Ok(());
         }
-        call.prefetch(range, gpu).flatten()
+        call.prefetch(range, gpu)?
     }
 }

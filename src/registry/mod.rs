@@ -99,7 +99,7 @@ pub fn lookup<T: ?Sized>(pointer: *const T) -> Option<Block> {
     let (base, size, addressing) = match on_host {
         Some((block, addressing)) => (block.start, block.end.wrapping_sub(block.start), addressing),
         None => {
-            std::hint::cold_path();
+            crate::base::cold_path();
             let block = device_at(addr)?;
             (block.base, block.size, block.addressing)
         }

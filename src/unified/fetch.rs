@@ -38,9 +38,8 @@ impl Fetch<'_> {
     pub(super) fn extent_for(&self, need: &Need) -> Result<Arc<Resident>> {
         let (buffer, gpu, span) = (need.buffer, self.target.gpu, aligned(&need.span));
         if buffer.element.align() as u64 > ALIGNMENT {
-            let message = format_args!(
-                "device memory is aligned to {ALIGNMENT} bytes, and the type needs more"
-            );
+            let message =
+                format!("device memory is aligned to {ALIGNMENT} bytes, and the type needs more");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let (pager, ceiling) = (Pager::of(gpu), budget::ceiling(gpu)?);

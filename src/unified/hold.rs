@@ -179,7 +179,7 @@ impl<'a> Holds<'a> {
         let (ceiling, site) = (budget::ceiling(target.gpu)?, target.reason.site);
         if total > ceiling {
             let (total, ceiling, ordinal) = (Bytes(total), Bytes(ceiling), target.gpu.ordinal());
-            let message = format_args!(
+            let message = format!(
                 "{site}: this call names {total} of `Unified` data, and cuheap can have at most \
                  {ceiling} on GPU {ordinal}; pass views of smaller parts, one after another, or raise \
                  CUHEAP_DEVICE_LIMIT if it is set"

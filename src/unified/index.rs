@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::{self, Deref, DerefMut, Index, IndexMut, RangeBounds};
 use std::panic::Location;
+use std::ptr;
 use std::sync::atomic::Ordering::Acquire;
-use std::{hint, ptr};
 
 use bytemuck::Pod;
 
@@ -12,6 +12,7 @@ use super::buffer::Buffer;
 use super::window::Window;
 use super::{Unified, UnifiedView, UnifiedViewMut};
 use crate::Result;
+use crate::base::cold_path;
 use crate::gpu::{Access, ByteRange, Tracker};
 
 /// `len` elements from `start` on, which lie within a borrowed buffer of `T`s.
@@ -113,7 +114,7 @@ impl<'a, T: Pod> Part<'a, T> {
         }
         let (window, position) = (self.window(access), self.start + index);
         if position >= window.prefix() {
-            hint::cold_path();
+            cold_path();
             if index >= self.len {
                 out_of_bounds(index, self.len);
             }

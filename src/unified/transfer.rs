@@ -94,9 +94,9 @@ fn copy(
         true => 0,
         false => (size_of_span(&hull(spans)) / MOST_TRACKED) as u64,
     };
-    let tracked = spans.chunk_by(|span, next| next.start - span.end <= close);
-    let sources = (tracked.clone()).map(|group| src.part(&hull(group), Access::Read));
-    let destinations = tracked.map(|group| dst.part(&hull(group), Access::Write));
+    let tracked = || spans.chunk_by(|span, next| next.start - span.end <= close);
+    let sources = tracked().map(|group| src.part(&hull(group), Access::Read));
+    let destinations = tracked().map(|group| dst.part(&hull(group), Access::Write));
     let ends: SmallVec<[_; 2]> = sources.chain(destinations).collect();
     let run = |span: &Offsets| Run {
         src: src.address(span.start),

@@ -78,18 +78,21 @@ mod x86 {
     /// The hardware prefetches within a page only, so several at once keep more misses in flight.
     const PAGES: usize = 4;
 
-    pub(super) static HAS_CLDEMOTE: LazyLock<bool> =
-        LazyLock::new(|| __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ecx & 1 << 25 != 0);
+    #[allow(unused_unsafe, reason = "Rust 1.88 needs it")]
+    pub(super) static HAS_CLDEMOTE: LazyLock<bool> = LazyLock::new(|| {
+        // SAFETY: every x86-64 processor has `cpuid`.
+        unsafe { __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ecx & 1 << 25 != 0 }
+    });
 
     /// # Safety
     /// The ranges are valid and disjoint, `len` is at least a line, and the CPU has AVX.
     #[target_feature(enable = "avx")]
     pub(super) unsafe fn by_lines<const SHARED: bool>(src: *const u8, dst: *mut u8, len: usize) {
         let line = |at: usize| {
-            _mm_prefetch::<_MM_HINT_T0>(src.wrapping_add(at + 8 * LINE).cast());
-            // SAFETY: the loops below pass only whole lines, aligned in the destination. The two
+            // SAFETY: the loops below pass only whole lines, aligned in the destination. The
             // hints never fault, and a CPU that lacks them ignores them.
             unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(src.wrapping_add(at + 8 * LINE).cast());
                 let (from, to) = (src.add(at).cast::<__m256i>(), dst.add(at).cast::<__m256i>());
                 let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
                 if SHARED {

@@ -109,7 +109,7 @@ impl<'a> Launch<'a> {
         self.parameters.push(self.values.len());
         self.sizes.push(size_of::<T>());
         for bytes in bytemuck::bytes_of(&value).chunks(size_of::<u64>()) {
-            let mut word = [0; _];
+            let mut word = [0; size_of::<u64>()];
             word[..bytes.len()].copy_from_slice(bytes);
             self.values.push(u64::from_ne_bytes(word));
         }

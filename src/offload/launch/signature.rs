@@ -124,6 +124,6 @@ fn mismatch(site: Site, given: &[usize], wanted: &[usize]) -> Error {
             wanted.len()
         ),
     };
-    let message = format_args!("{site}: {cause} (sizes given: {given:?}, expected: {wanted:?})");
+    let message = format!("{site}: {cause} (sizes given: {given:?}, expected: {wanted:?})");
     Error::new(ErrorKind::InvalidArgument, message)
 }

@@ -67,10 +67,10 @@ impl Line {
         let mut backlog = self.backlog.lock();
         loop {
             let wanted = backlog.wanted > self.finished.load(SeqCst);
-            let ready = backlog
-                .jobs
-                .pop_front_if(|(due, _)| wanted || *due <= Instant::now());
-            if let Some((_, job)) = ready {
+            let is_ready = |(due, _): &(Instant, _)| wanted || *due <= Instant::now();
+            if backlog.jobs.front().is_some_and(is_ready)
+                && let Some((_, job)) = backlog.jobs.pop_front()
+            {
                 MutexGuard::unlocked(&mut backlog, job);
                 self.finished.fetch_add(1, SeqCst);
                 self.to_waiters.notify_all();
