@@ -3,13 +3,15 @@
 //! Freeing host memory never calls the driver, and the program's next request for device memory may
 //! go to another library. So this thread looks at the watches for as long as any data is entered.
 
-use std::sync::{Arc, Condvar, Mutex, Once, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
+
+use crossbeam::channel::{self, Receiver, Sender};
 
 use super::mapping::Mapping;
 use super::mirror::MirrorMemory;
 use super::table::Table;
-use crate::base::{lock, thread};
+use crate::base::thread;
 use crate::driver;
 use crate::gpu::Access;
 use crate::heap::{Scope, Watch};
@@ -25,50 +27,30 @@ struct Followed {
     watch: Watch,
 }
 
-struct Arrivals {
-    /// None if the thread could not start. The tables then free stale mirrors when they need room.
-    new: Option<Vec<Followed>>,
-    is_parked: bool,
-}
-
-static ARRIVALS: Mutex<Arrivals> = Mutex::new(Arrivals {
-    new: Some(Vec::new()),
-    is_parked: false,
-});
-static ARRIVED: Condvar = Condvar::new();
-
 /// Has the mirror of `mapping` freed soon after `watch` ends.
 #[cold]
 pub(super) fn follow(table: &'static Table, mapping: &Arc<Mapping>, watch: Watch) {
-    static START: Once = Once::new();
-    START.call_once(|| {
-        if !thread::spawn(c"cuheap-sweeper", run) {
-            lock(&ARRIVALS).new = None;
-        }
+    static SWEEPER: LazyLock<Sender<Followed>> = LazyLock::new(|| {
+        let (sender, arrivals) = channel::unbounded();
+        thread::spawn(c"cuheap-sweeper", move || run(&arrivals));
+        sender
     });
-    let (mut arrivals, mapping) = (lock(&ARRIVALS), Arc::downgrade(mapping));
-    if let Some(new) = &mut arrivals.new {
-        new.push(Followed {
-            table,
-            mapping,
-            watch,
-        });
-    }
-    if std::mem::take(&mut arrivals.is_parked) {
-        ARRIVED.notify_one();
-    }
+    // It fails if the thread could not start. The tables then free stale mirrors when they need room.
+    let _ = SWEEPER.send(Followed {
+        table,
+        mapping: Arc::downgrade(mapping),
+        watch,
+    });
 }
 
-fn run() {
+fn run(arrivals: &Receiver<Followed>) {
     let _own = Scope::for_own_state();
     let mut followed = Vec::new();
     loop {
-        let mut arrivals = lock(&ARRIVALS);
-        followed.extend(arrivals.new.iter_mut().flat_map(|new| new.drain(..)));
-        arrivals.is_parked = followed.is_empty();
-        let woken = ARRIVED.wait_while(arrivals, |arrivals| arrivals.is_parked);
-        drop(woken.unwrap_or_else(PoisonError::into_inner));
-
+        if followed.is_empty() {
+            followed.extend(arrivals.recv());
+        }
+        followed.extend(arrivals.try_iter());
         let Some(permit) = driver::permit() else {
             return;
         };
