@@ -87,7 +87,7 @@ pub use unified::{Unified, UnifiedView, UnifiedViewMut};
 /// The traits that signatures show. A program names them only to write generic code.
 pub mod traits {
     pub use crate::buffer::Contents;
-    pub use crate::copy::{Destination, Owned, Source, Tracked};
+    pub use crate::copy::{Destination, Element, Owned, Source, Tracked};
     pub use crate::nested::Deep;
     pub use crate::offload::{Input, Linked, Output};
     pub use crate::queue::{Fenced, HostPiece};

@@ -1,21 +1,21 @@
 //! What a box may hold to take part in copies.
 
-use bytemuck::Pod;
+use crate::copy::Element;
 
-/// What a box may hold to take part in copies: a [`Pod`] value, or a slice of them.
+/// What a box may hold to take part in copies: an [`Element`], or a slice of them.
 #[diagnostic::on_unimplemented(
     message = "a box of `{Self}` cannot be copied to or from a GPU",
-    note = "it must hold a `bytemuck::Pod` value, or a slice of them"
+    note = "it must hold a `bytemuck::Pod` value or a `bool`, or a slice of them"
 )]
 pub trait Contents: sealed::Sealed {
     /// The type of one element.
-    type Elem: Pod;
+    type Elem: Element;
 
     #[doc(hidden)]
     fn count(this: *const Self) -> usize;
 }
 
-impl<T: Pod> Contents for T {
+impl<T: Element> Contents for T {
     type Elem = T;
 
     fn count(_: *const T) -> usize {
@@ -23,7 +23,7 @@ impl<T: Pod> Contents for T {
     }
 }
 
-impl<T: Pod> Contents for [T] {
+impl<T: Element> Contents for [T] {
     type Elem = T;
 
     fn count(this: *const [T]) -> usize {
@@ -33,6 +33,6 @@ impl<T: Pod> Contents for [T] {
 
 mod sealed {
     pub trait Sealed {}
-    impl<T: super::Pod> Sealed for T {}
-    impl<T: super::Pod> Sealed for [T] {}
+    impl<T: super::Element> Sealed for T {}
+    impl<T: super::Element> Sealed for [T] {}
 }

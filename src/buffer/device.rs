@@ -9,15 +9,15 @@ use bytemuck::Pod;
 use cudarc::driver::CudaSlice;
 
 use super::{Contents, DeviceView, DeviceViewMut};
-use crate::copy::{Queue, Source};
+use crate::copy::{Element, Queue};
 use crate::gpu::{Access, ByteRange, DeviceMemory, new_slice};
 use crate::{Failed, Kind, Result};
 
 /// A `T` or `[T]` in a GPU's memory.
 ///
 /// It remembers the queued work that uses each part of it, so work on any queue waits for just
-/// what it conflicts with. Dropping it never blocks. The memory comes from a pool, which
-/// [`trim`](crate::trim) empties.
+/// what it conflicts with. Dropping it never blocks. Its memory is kept for the next box, until it has
+/// gone unused for a while or [`trim`](crate::trim) is called.
 ///
 /// # Errors
 /// The constructors return [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room,
@@ -32,10 +32,10 @@ pub struct Device<T: ?Sized> {
 }
 
 impl<T: ?Sized + Contents> Device<T> {
-    /// `len` elements that nothing has written. The queue's context must be current.
-    fn allocate(queue: &Queue, len: usize) -> Result<Self> {
-        let memory = DeviceMemory::new::<T::Elem>(queue.home(), len)?;
-        Ok(Self::within(Arc::new(memory), 0, len))
+    /// A box of `len` elements, which fill `memory`.
+    #[inline]
+    pub(super) fn owning(memory: DeviceMemory, len: usize) -> Self {
+        Self::within(Arc::new(memory), 0, len)
     }
 
     fn within(memory: Arc<DeviceMemory>, offset: usize, len: usize) -> Self {
@@ -45,15 +45,6 @@ impl<T: ?Sized + Contents> Device<T> {
             len,
             _contents: PhantomData,
         }
-    }
-
-    #[track_caller]
-    fn copy_of<S: ?Sized + Source<Elem = T::Elem>>(queue: &Queue, src: &S) -> Result<Self> {
-        let call = queue.call()?;
-        let src = src.byte_range(queue.inspector()?);
-        let this = Self::allocate(queue, src.len)?;
-        queue.copy_whole(&call, src, this.tracked().with(Access::Write))?;
-        Ok(this)
     }
 
     #[inline]
@@ -114,13 +105,7 @@ impl<T: ?Sized + Contents> Device<T> {
     }
 }
 
-impl<T: Pod> Device<T> {
-    /// Copies `value` to the GPU of `queue`. It does not wait for the queue.
-    #[track_caller]
-    pub fn new(queue: &Queue, value: T) -> Result<Self> {
-        Self::copy_of(queue, slice::from_ref(&value))
-    }
-
+impl<T: Element> Device<T> {
     /// Copies the value to the host.
     ///
     /// # Errors
@@ -134,30 +119,7 @@ impl<T: Pod> Device<T> {
     }
 }
 
-impl<T: Pod> Device<[T]> {
-    /// Copies `src` to the GPU of `queue`, and returns when [`Queue::upload`] would.
-    #[track_caller]
-    pub fn from_slice<S: ?Sized + Source<Elem = T>>(queue: &Queue, src: &S) -> Result<Self> {
-        Self::copy_of(queue, src)
-    }
-
-    /// `len` zeros on the GPU of `queue`. It does not wait.
-    pub fn zeroed(queue: &Queue, len: usize) -> Result<Self> {
-        let call = queue.call()?;
-        let zeros = Self::allocate(queue, len)?;
-        call.fill_with_zeros(zeros.tracked().with(Access::Write))?;
-        Ok(zeros)
-    }
-
-    /// `len` elements with whatever values the GPU's memory held. It does not wait.
-    ///
-    /// This is safe, because the host sees device memory only through copies, and any bytes are a
-    /// `T`.
-    pub fn unwritten(queue: &Queue, len: usize) -> Result<Self> {
-        let _call = queue.call()?;
-        Self::allocate(queue, len)
-    }
-
+impl<T: Element> Device<[T]> {
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -228,7 +190,10 @@ impl<T: Pod> Device<[T]> {
     ///
     /// # Errors
     /// Those of [`DeviceView::cast`], with the box.
-    pub fn cast<U: Pod>(self) -> Result<Device<[U]>, Failed<Self>> {
+    pub fn cast<U: Pod>(self) -> Result<Device<[U]>, Failed<Self>>
+    where
+        T: Pod,
+    {
         match self.tracked().cast::<U>().map(|range| range.len) {
             Ok(len) => Ok(Device::within(self.memory, self.offset, len)),
             Err(error) => Err(Failed {

@@ -8,13 +8,12 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use bytemuck::Pod;
-
 use super::{Contents, View, ViewMut};
 use crate::backing::{self, Ask};
+use crate::copy::Element;
 use crate::gpu::watcher::{self, Retired};
 use crate::gpu::{Access, ByteRange, Tracker, Uses};
-use crate::heap::{Allocation, Scope};
+use crate::heap::{Allocation, Pool, Scope};
 use crate::{Error, ErrorKind, Kind, Result};
 
 /// A `T` or `[T]` in page-locked host memory, which the GPU copies at the link's full speed.
@@ -218,7 +217,7 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
     }
 }
 
-impl<T: Pod, M: HostMemory> HostBox<T, M> {
+impl<T: Element, M: HostMemory> HostBox<T, M> {
     /// As the method of this name for slices.
     #[track_caller]
     pub fn as_ptr(&self) -> *const T {
@@ -319,7 +318,7 @@ impl<T, M: HostMemory> HostBox<[T], M> {
     }
 }
 
-impl<T: Pod, M: HostMemory> HostBox<[T], M> {
+impl<T: Element, M: HostMemory> HostBox<[T], M> {
     /// A part of the box that remembers queued work as the box does.
     ///
     /// # Panics
@@ -419,7 +418,14 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
             None if work.is_empty() => {}
             None => {
                 let kind = owner.allocation().kind();
+                // Work with no fence ends only once a request for room has given it one.
+                let pool = owner
+                    .allocation()
+                    .pool()
+                    .filter(|_| work.is_unfenced())
+                    .cloned();
                 watcher::release_after(work, Retired::host(owner, kind, self.size));
+                pool.inspect(Pool::wake);
             }
             // SAFETY: nothing uses the value any more.
             Some(Ok(())) => unsafe { ptr::drop_in_place(self.value.as_ptr()) },

@@ -50,20 +50,37 @@ impl<'a> Placement<'a> {
     }
 
     #[inline(always)]
-    fn allocate<T>(self, kind: Kind, len: usize, zeroed: bool) -> Result<Allocation> {
+    fn layout<T>(self, len: usize) -> Result<Layout> {
         let align = self.align.unwrap_or(1);
-        let Ok(layout) = Layout::array::<T>(len).and_then(|layout| layout.align_to(align)) else {
-            return Err(impossible_layout(len, size_of::<T>(), align));
-        };
+        (Layout::array::<T>(len).and_then(|layout| layout.align_to(align)))
+            .map_err(|_| impossible_layout(len, size_of::<T>(), align))
+    }
+
+    #[inline(always)]
+    fn allocate<T>(self, kind: Kind, len: usize, zeroed: bool) -> Result<Allocation> {
+        let layout = self.layout::<T>(len)?;
+        let allocate = || Allocation::new(kind, layout, zeroed);
         match self.pool {
-            Some(pool) if pool.kind() != kind => Err(Error::new(
-                ErrorKind::InvalidArgument,
-                format_args!("a {kind:?} box cannot live in a {:?} pool", pool.kind()),
-            )),
-            Some(pool) => pool.allocation(layout, zeroed),
+            Some(pool) => {
+                pool.require(kind)?;
+                let (block, charge) = pool.try_charge(layout.size(), allocate)?;
+                Ok(block.charged(charge))
+            }
             None if self.may_fall_back => Allocation::or_plain(kind, layout, zeroed),
-            None => Allocation::new(kind, layout, zeroed),
+            None => allocate(),
         }
+    }
+
+    /// As [`allocate`](Self::allocate), once the pool has room.
+    async fn wait_for<T>(self, kind: Kind, len: usize, zeroed: bool) -> Result<Allocation> {
+        let Some(pool) = self.pool else {
+            return self.allocate::<T>(kind, len, zeroed);
+        };
+        pool.require(kind)?;
+        let layout = self.layout::<T>(len)?;
+        let allocate = || Allocation::new(kind, layout, zeroed);
+        let (block, charge) = pool.charge(layout.size(), allocate).await?;
+        Ok(block.charged(charge))
     }
 }
 
@@ -112,9 +129,27 @@ impl<T, M: HostMemory> HostBox<[T], M> {
         zeroed: bool,
     ) -> Result<HostBox<[MaybeUninit<T>], M>> {
         let allocation = placement.allocate::<T>(M::KIND, len, zeroed)?;
+        // SAFETY: it was made for that many elements.
+        Ok(unsafe { Self::within(allocation, len) })
+    }
+
+    async fn wait_for(
+        len: usize,
+        placement: Placement<'_>,
+        zeroed: bool,
+    ) -> Result<HostBox<[MaybeUninit<T>], M>> {
+        let allocation = placement.wait_for::<T>(M::KIND, len, zeroed).await?;
+        // SAFETY: it was made for that many elements.
+        Ok(unsafe { Self::within(allocation, len) })
+    }
+
+    /// # Safety
+    /// `allocation` has the layout of `len` elements.
+    #[inline(always)]
+    unsafe fn within(allocation: Allocation, len: usize) -> HostBox<[MaybeUninit<T>], M> {
         let value = NonNull::slice_from_raw_parts(allocation.ptr().cast(), len);
         // SAFETY: the allocation has the slice's layout, and any bytes are a `MaybeUninit`.
-        Ok(unsafe { HostBox::from_parts(value, len * size_of::<T>(), allocation) })
+        unsafe { HostBox::from_parts(value, len * size_of::<T>(), allocation) }
     }
 
     /// `len` elements that are not initialised, with the fallback of the constructors that panic.
@@ -190,6 +225,21 @@ macro_rules! constructors {
                 Self::allocate(len, placement.into(), false)
             }
 
+            /// As [`try_uninit_in`](Self::try_uninit_in), but a full pool makes the task wait for
+            /// room, on any executor. Tasks are served in turn, and one that is dropped loses only
+            /// its turn.
+            ///
+            /// # Errors
+            /// [`LimitReached`](ErrorKind::LimitReached) at once if the box is larger than the whole
+            /// pool, and those of the `try_` constructors.
+            $(#[$safety])?
+            pub async $($unsafe)? fn uninit_in<'a>(
+                len: usize,
+                placement: impl Into<Placement<'a>>,
+            ) -> Result<$box<[MaybeUninit<T>]>> {
+                Self::wait_for(len, placement.into(), false).await
+            }
+
             /// `len` elements, each made by `element` from its index.
             $(#[$safety])?
             #[track_caller]
@@ -222,6 +272,14 @@ macro_rules! constructors {
             $(#[$safety])?
             pub $($unsafe)? fn try_zeroed_in<'a>(len: usize, placement: impl Into<Placement<'a>>) -> Result<Self> {
                 Self::zeros(len, placement.into())
+            }
+
+            /// As [`uninit_in`](Self::uninit_in), for zeros.
+            $(#[$safety])?
+            pub async $($unsafe)? fn zeroed_in<'a>(len: usize, placement: impl Into<Placement<'a>>) -> Result<Self> {
+                let zeros = Self::wait_for(len, placement.into(), true).await?;
+                // SAFETY: zero bytes are a valid `T`.
+                Ok(unsafe { zeros.assume_init() })
             }
         }
 

@@ -5,9 +5,8 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use bytemuck::Pod;
-
 use crate::backing::InPlace;
+use crate::copy::Element;
 use crate::{Error, Failed, Kind, heap};
 
 /// A buffer that is pinned where it lies for as long as this value owns it.
@@ -53,7 +52,7 @@ fn hold_still<B>(buffer: B) -> NonNull<B> {
     NonNull::from(Box::leak(Box::new(buffer)))
 }
 
-impl<T: Pod, B: DerefMut<Target = [T]> + Send> PinnedInPlace<B> {
+impl<T: Element, B: DerefMut<Target = [T]> + Send> PinnedInPlace<B> {
     /// Pins `buffer` for copies in both directions.
     ///
     /// # Errors
@@ -71,7 +70,7 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> PinnedInPlace<B> {
     }
 }
 
-impl<T: Pod, B: Deref<Target = [T]> + Send> PinnedInPlace<B, false> {
+impl<T: Element, B: Deref<Target = [T]> + Send> PinnedInPlace<B, false> {
     /// Pins a buffer that cannot be written, such as a read-only mapping, for uploads.
     ///
     /// # Errors
@@ -83,7 +82,7 @@ impl<T: Pod, B: Deref<Target = [T]> + Send> PinnedInPlace<B, false> {
     }
 }
 
-impl<T: Pod, B: Deref<Target = [T]> + Send, const WRITABLE: bool> PinnedInPlace<B, WRITABLE> {
+impl<T: Element, B: Deref<Target = [T]> + Send, const WRITABLE: bool> PinnedInPlace<B, WRITABLE> {
     fn pin(owner: NonNull<B>, slice: NonNull<[T]>) -> Result<Self, Failed<B>> {
         let _own = heap::Scope::for_own_state();
         let (start, len) = (
@@ -174,7 +173,7 @@ impl<B: Deref + Send> Deref for PinnedInPlace<B, false> {
     }
 }
 
-impl<T: Pod, B: Deref<Target = [T]> + Send, const W: bool> fmt::Debug for PinnedInPlace<B, W> {
+impl<T: Element, B: Deref<Target = [T]> + Send, const W: bool> fmt::Debug for PinnedInPlace<B, W> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PinnedInPlace")
             .field("len", &self.len())

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use bytemuck::Pod;
 use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, HostSlice, LaunchArgs, PushKernelArg,
     SyncOnDrop,
@@ -12,6 +11,7 @@ use cudarc::driver::{
 use super::host::{driver_view, settle};
 use super::{Contents, Device, DeviceView, DeviceViewMut, HostBox, HostMemory, View, ViewMut};
 use crate::backing::{self, Ask, Memory};
+use crate::copy::Element;
 use crate::gpu::{Access, Borrower, ByteRange, Gpu, Tracker};
 use crate::lookup;
 
@@ -103,14 +103,14 @@ macro_rules! writable_by_gpu {
 }
 
 readable_by_gpu! {
-    [T: Pod] View<'_, T>, T;
-    [T: Pod] DeviceView<'_, T>, T;
+    [T: Element] View<'_, T>, T;
+    [T: Element] DeviceView<'_, T>, T;
 }
 writable_by_gpu! {
     [T: ?Sized + Contents, M: HostMemory] HostBox<T, M>, T::Elem;
     [T: ?Sized + Contents] Device<T>, T::Elem;
-    [T: Pod] ViewMut<'_, T>, T;
-    [T: Pod] DeviceViewMut<'_, T>, T;
+    [T: Element] ViewMut<'_, T>, T;
+    [T: Element] DeviceViewMut<'_, T>, T;
 }
 
 macro_rules! kernel_argument {
@@ -137,12 +137,12 @@ kernel_argument! {
     [T: ?Sized, M: HostMemory] &'b mut HostBox<T, M>, tracked_bytes, Write;
     [T: ?Sized + Contents] &'b Device<T>, tracked, Read;
     [T: ?Sized + Contents] &'b mut Device<T>, tracked, Write;
-    [T: Pod] &'b View<'_, T>, tracked, Read;
-    [T: Pod] &'b ViewMut<'_, T>, tracked, Read;
-    [T: Pod] &'b mut ViewMut<'_, T>, tracked, Write;
-    [T: Pod] &'b DeviceView<'_, T>, tracked, Read, raw_address;
-    [T: Pod] &'b DeviceViewMut<'_, T>, tracked, Read, raw_address;
-    [T: Pod] &'b mut DeviceViewMut<'_, T>, tracked, Write, raw_address;
+    [T: Element] &'b View<'_, T>, tracked, Read;
+    [T: Element] &'b ViewMut<'_, T>, tracked, Read;
+    [T: Element] &'b mut ViewMut<'_, T>, tracked, Write;
+    [T: Element] &'b DeviceView<'_, T>, tracked, Read, raw_address;
+    [T: Element] &'b DeviceViewMut<'_, T>, tracked, Read, raw_address;
+    [T: Element] &'b mut DeviceViewMut<'_, T>, tracked, Write, raw_address;
 }
 
 macro_rules! host_slice {
@@ -182,6 +182,6 @@ macro_rules! host_slice {
 
 host_slice! {
     [T: ?Sized + Contents, M: HostMemory] HostBox<T, M>, T::Elem, writable: true;
-    [T: Pod] ViewMut<'_, T>, T, writable: true;
-    [T: Pod] View<'_, T>, T, writable: false;
+    [T: Element] ViewMut<'_, T>, T, writable: true;
+    [T: Element] View<'_, T>, T, writable: false;
 }

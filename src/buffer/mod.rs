@@ -2,6 +2,7 @@
 
 mod contents;
 mod device;
+mod device_construct;
 mod ends;
 mod host;
 mod host_construct;

@@ -5,9 +5,7 @@ use std::ops::{Deref, RangeBounds};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use bytemuck::Pod;
-
-use crate::copy::{Owned, Source};
+use crate::copy::{Element, Owned, Source};
 use crate::gpu::{ByteRange, Inspector};
 
 /// Host elements that any owner keeps alive, so that an asynchronous upload can own a range of them.
@@ -31,7 +29,7 @@ unsafe impl<T: Sync> Send for Shared<T> {}
 // SAFETY: a shared one gives out only `&[T]`, and clones of an owner that is `Send` and `Sync`.
 unsafe impl<T: Sync> Sync for Shared<T> {}
 
-impl<T: Pod> Shared<T> {
+impl<T: Element> Shared<T> {
     /// The elements of `owner`, such as a `bytes::Bytes` or an Arrow buffer.
     pub fn new(owner: impl AsRef<[T]> + Send + Sync + 'static) -> Self {
         Arc::new(owner).into()
@@ -52,7 +50,7 @@ impl<T: Pod> Shared<T> {
     }
 }
 
-impl<T: Pod, O: AsRef<[T]> + Send + Sync + 'static> From<Arc<O>> for Shared<T> {
+impl<T: Element, O: AsRef<[T]> + Send + Sync + 'static> From<Arc<O>> for Shared<T> {
     fn from(owner: Arc<O>) -> Self {
         let elements = NonNull::from(O::as_ref(&owner));
         Self { elements, owner }
@@ -74,7 +72,7 @@ impl<T> AsRef<[T]> for Shared<T> {
     }
 }
 
-impl<T: Pod> Source for Shared<T> {
+impl<T: Element> Source for Shared<T> {
     type Elem = T;
 
     #[inline]
@@ -83,7 +81,7 @@ impl<T: Pod> Source for Shared<T> {
     }
 }
 
-impl<T: Pod + Sync> Owned for Shared<T> {}
+impl<T: Element + Sync> Owned for Shared<T> {}
 
 impl<T> fmt::Debug for Shared<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

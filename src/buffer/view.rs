@@ -8,6 +8,7 @@ use bytemuck::Pod;
 
 use super::host::{driver_view, settle};
 use crate::Result;
+use crate::copy::Element;
 use crate::copy::Queue;
 use crate::gpu::{Access, ByteRange, Tracker};
 
@@ -19,7 +20,7 @@ macro_rules! view {
             _borrow: PhantomData<$borrow>,
         }
 
-        impl<'a, T: Pod> $name<'a, T> {
+        impl<'a, T: Element> $name<'a, T> {
             /// `range` must hold `T`s, and be borrowed as this type says.
             pub(crate) fn new(range: ByteRange<'a>) -> Self {
                 Self {
@@ -57,7 +58,10 @@ macro_rules! view {
             /// # Errors
             /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if they are not whole elements of it,
             /// and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they are not aligned for it.
-            pub fn cast<U: Pod>(self) -> Result<$name<'a, U>> {
+            pub fn cast<U: Pod>(self) -> Result<$name<'a, U>>
+            where
+                T: Pod,
+            {
                 self.range.cast::<U>().map($name::new)
             }
 
@@ -113,7 +117,7 @@ view! {
 
 macro_rules! raw_parts {
     ($($name:ident, $pointer:ty;)*) => {$(
-        impl<T: Pod> $name<'_, T> {
+        impl<T: Element> $name<'_, T> {
             /// A view of `len` elements of any device memory, on the GPU of `queue`. It remembers no work,
             /// so cuheap orders its uses only by the order of each queue.
             ///
@@ -138,7 +142,7 @@ raw_parts! {
     DeviceViewMut, *mut T;
 }
 
-impl<T: Pod> ViewMut<'_, T> {
+impl<T: Element> ViewMut<'_, T> {
     /// As [`view`](Self::view), for writing.
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> ViewMut<'_, T> {
@@ -158,7 +162,7 @@ impl<T: Pod> ViewMut<'_, T> {
     }
 }
 
-impl<T: Pod> DeviceViewMut<'_, T> {
+impl<T: Element> DeviceViewMut<'_, T> {
     /// As [`view`](Self::view), for writing.
     #[track_caller]
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> DeviceViewMut<'_, T> {
@@ -176,7 +180,7 @@ impl<T: Pod> DeviceViewMut<'_, T> {
     }
 }
 
-impl<T: Pod> View<'_, T> {
+impl<T: Element> View<'_, T> {
     /// As the box's own [`as_ptr`](super::HostBox::as_ptr), for this part.
     #[track_caller]
     pub fn as_ptr(&self) -> *const T {
@@ -184,7 +188,7 @@ impl<T: Pod> View<'_, T> {
     }
 }
 
-impl<T: Pod> DeviceView<'_, T> {
+impl<T: Element> DeviceView<'_, T> {
     /// The device address, once no queued work writes there: for MPI and other code that takes no
     /// stream. That code must have finished by the end of the view's borrow.
     ///

@@ -3,9 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use allocator_api2::alloc::Allocator;
-use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceSlice, HostSlice, PinnedHostSlice};
 
+use super::Element;
 use super::{Queue, Shape, Timing};
 use crate::gpu::{Access, ByteRange, Call, Fence, Inspector, Tracker};
 use crate::{Path, Result};
@@ -57,11 +57,11 @@ pub(crate) fn unified_among(ranges: &[ByteRange]) -> Option<&'static dyn Unified
     message = "`{Self}` cannot be the source of a copy",
     note = "a source is a slice, array, `Vec`, box or view, or a cudarc slice; of any other \
             buffer, pass a slice: `&buffer[..]`",
-    note = "its elements must be `bytemuck::Pod`; `f16` and `bf16` need half's `bytemuck` feature"
+    note = "its elements must be `bytemuck::Pod` or `bool`; `f16` and `bf16` need half's `bytemuck` feature"
 )]
 pub trait Source {
     /// The type of one element.
-    type Elem: Pod;
+    type Elem: Element;
 
     #[doc(hidden)]
     fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_>;
@@ -135,21 +135,21 @@ macro_rules! borrowed {
 }
 
 borrowed! {
-    [T: Pod] [T] => T, writable;
-    [T: Pod, const N: usize] [T; N] => T, writable;
-    [T: Pod] Vec<T> => T, writable;
-    [T: Pod] Box<[T]> => T, writable;
-    [T: Pod, A: Allocator] allocator_api2::vec::Vec<T, A> => T, writable;
+    [T: Element] [T] => T, writable;
+    [T: Element, const N: usize] [T; N] => T, writable;
+    [T: Element] Vec<T> => T, writable;
+    [T: Element] Box<[T]> => T, writable;
+    [T: Element, A: Allocator] allocator_api2::vec::Vec<T, A> => T, writable;
     [] memmap2::MmapMut => u8, writable;
-    [T: Pod] Arc<[T]> => T;
-    [T: Pod] Arc<Vec<T>> => T;
-    [T: Pod] std::borrow::Cow<'_, [T]> => T;
+    [T: Element] Arc<[T]> => T;
+    [T: Element] Arc<Vec<T>> => T;
+    [T: Element] std::borrow::Cow<'_, [T]> => T;
     [] memmap2::Mmap => u8;
 }
 
 macro_rules! cudarc_slices {
     ($($type:ty),*) => {$(
-        impl<T: Pod> Source for $type {
+        impl<T: Element> Source for $type {
             type Elem = T;
 
             #[inline]
@@ -162,15 +162,15 @@ macro_rules! cudarc_slices {
             }
         }
 
-        impl<T: Pod> Tracked for $type {}
+        impl<T: Element> Tracked for $type {}
     )*};
 }
 
 cudarc_slices!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
-impl<T: Pod> Destination for CudaSlice<T> {}
-impl<T: Pod> Destination for CudaViewMut<'_, T> {}
+impl<T: Element> Destination for CudaSlice<T> {}
+impl<T: Element> Destination for CudaViewMut<'_, T> {}
 
-impl<T: Pod> Source for PinnedHostSlice<T> {
+impl<T: Element> Source for PinnedHostSlice<T> {
     type Elem = T;
 
     fn byte_range(&self, inspector: &'static Inspector) -> ByteRange<'_> {
@@ -181,7 +181,7 @@ impl<T: Pod> Source for PinnedHostSlice<T> {
     }
 }
 
-impl<T: Pod> Destination for PinnedHostSlice<T> {}
+impl<T: Element> Destination for PinnedHostSlice<T> {}
 
 impl<S: ?Sized + Source> Source for &S {
     type Elem = S::Elem;
@@ -221,14 +221,14 @@ impl<D: ?Sized + Destination> Destination for &mut D {
 impl<S: ?Sized + Tracked> Tracked for &S {}
 impl<D: ?Sized + Tracked + Destination> Tracked for &mut D {}
 
-impl<T: Pod + Send> Owned for Vec<T> {}
-impl<T: Pod + Send> Owned for Box<[T]> {}
-impl<T: Pod + Send + Sync> Owned for Arc<[T]> {}
-impl<T: Pod + Send + Sync> Owned for Arc<Vec<T>> {}
-impl<T: Pod + Sync> Owned for &'static [T] {}
-impl<T: Pod + Send, A: Allocator + Send + 'static> Owned for allocator_api2::vec::Vec<T, A> {}
+impl<T: Element + Send> Owned for Vec<T> {}
+impl<T: Element + Send> Owned for Box<[T]> {}
+impl<T: Element + Send + Sync> Owned for Arc<[T]> {}
+impl<T: Element + Send + Sync> Owned for Arc<Vec<T>> {}
+impl<T: Element + Sync> Owned for &'static [T] {}
+impl<T: Element + Send, A: Allocator + Send + 'static> Owned for allocator_api2::vec::Vec<T, A> {}
 impl Owned for memmap2::Mmap {}
 impl Owned for memmap2::MmapMut {}
-impl<T: Pod> Owned for PinnedHostSlice<T> {
+impl<T: Element> Owned for PinnedHostSlice<T> {
     const DROP_WAITS: bool = true;
 }

@@ -4,6 +4,7 @@
 //! `strategy` chooses how each part moves, and `run` submits the parts to `dma` or `staging`.
 
 mod dma;
+mod element;
 mod ends;
 mod file;
 mod many;
@@ -16,6 +17,7 @@ mod snapshot;
 mod staging;
 mod strategy;
 
+pub use element::Element;
 pub use ends::{Destination, Owned, Source, Tracked};
 pub use queue::Queue;
 

@@ -7,11 +7,11 @@ use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
+use cudarc::driver::result;
 use cudarc::driver::sys::CUmemPool_attribute::{
     self, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT as RESERVED,
     CU_MEMPOOL_ATTR_USED_MEM_CURRENT as USED,
 };
-use cudarc::driver::{result, sys};
 
 use super::context::Gpu;
 use super::per_gpu::PerGpu;
@@ -23,6 +23,7 @@ use crate::base::lock;
 use crate::config::{Key, settings};
 use crate::counters::{ASK_POOLS, PoolBytes};
 use crate::error::Named;
+use crate::heap::Charge;
 use crate::{Error, ErrorKind, Kind, Result};
 
 static ACCOUNTS: PerGpu<Account> = PerGpu::new();
@@ -78,11 +79,7 @@ pub(super) fn held(gpu: &'static Gpu) -> usize {
 }
 
 fn ask(gpu: &'static Gpu, attribute: CUmemPool_attribute) -> Result<usize> {
-    let mut bytes = 0u64;
-    // SAFETY: both attributes are 64-bit integers, and the driver checks the handle.
-    unsafe { sys::cuMemPoolGetAttribute(pool::in_use(gpu)?, attribute, (&raw mut bytes).cast()) }
-        .named("cuMemPoolGetAttribute")?;
-    Ok(bytes as usize)
+    pool::get(pool::in_use(gpu)?, attribute).map(|bytes| bytes as usize)
 }
 
 fn ask_pools() -> PoolBytes {
@@ -134,8 +131,7 @@ fn trim_to(gpu: &'static Gpu, limit: usize) -> Result<()> {
         && let most = limit + ask(gpu, USED)?.saturating_sub(held(gpu))
         && reserved > most
     {
-        // SAFETY: the driver checks the handle, and releases only idle memory.
-        unsafe { sys::cuMemPoolTrimTo(pool::in_use(gpu)?, most) }.named("cuMemPoolTrimTo")?;
+        pool::trim_to(pool::in_use(gpu)?, most)?;
     }
     Ok(())
 }
@@ -157,11 +153,18 @@ pub(super) struct CountedBlock {
     address: u64,
     /// 0 once it is no longer this value's to free.
     size: usize,
+    /// Its box's share of a pool, which is held for as long as the block is.
+    pub(super) charge: Option<Charge>,
 }
 
 impl CountedBlock {
     pub(super) fn new(gpu: &'static Gpu, address: u64, size: usize) -> Self {
-        Self { gpu, address, size }
+        Self {
+            gpu,
+            address,
+            size,
+            charge: None,
+        }
     }
 
     /// Leaves the block to another owner, and gives its size.

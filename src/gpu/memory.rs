@@ -12,15 +12,16 @@ use super::range::{Access, ByteRange, Tracker};
 use super::slice::{self, Inspector};
 use super::stream::{self, Stream};
 use super::uses::{Outstanding, Uses};
-use super::{pool, room};
+use super::{cache, pool, room};
+use crate::heap::Charge;
 use crate::{Error, ErrorKind, Result, driver, registry};
 
 /// What the driver's allocations are aligned to.
 const ALIGNMENT: usize = 256;
 
-/// Allocates `len` elements in the order of `stream`, whose context must be current. It never waits
-/// for queued work.
-fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
+/// The size of a block for `len` elements.
+#[inline]
+pub(crate) fn size_of_block<T>(len: usize) -> Result<usize> {
     let element_size = size_of::<T>();
     let size = len.checked_mul(element_size);
     let Some(size) = size.filter(|&size| size <= isize::MAX as usize) else {
@@ -35,10 +36,17 @@ fn allocate<T>(stream: &Stream, len: usize) -> Result<(u64, usize)> {
             format_args!("device memory is aligned to {ALIGNMENT} bytes, and the type needs more"),
         ));
     }
+    Ok(size)
+}
+
+/// Allocates `size` bytes in the order of `stream`, whose context must be current. It never waits
+/// for queued work.
+fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     if size == 0 {
-        return Ok((0, 0));
+        return Ok(0);
     }
-    room::allocate(stream, size).map(|address| (address, size))
+    cache::make_way(stream, size)?;
+    room::allocate(stream, size)
 }
 
 /// A cudarc slice of `len` elements, made for the queue of `home` by a `call` on any stream of its
@@ -49,7 +57,8 @@ pub(crate) fn new_slice<T>(
     len: usize,
     fill: impl FnOnce(ByteRange) -> Result<()>,
 ) -> Result<CudaSlice<T>> {
-    let (address, size) = allocate::<T>(call.stream(), len)?;
+    let size = size_of_block::<T>(len)?;
+    let address = allocate(call.stream(), size)?;
     // SAFETY: `allocate` makes blocks as cudarc does.
     let slice = unsafe { slice::adopt(home.slice_owner().cudarc(), address, len) };
     // Until work on it is submitted, the owner is not ordered after the allocation.
@@ -74,35 +83,76 @@ pub(crate) struct DeviceMemory {
     /// 0 exactly when `size` is.
     address: u64,
     size: usize,
+    /// The size of the driver's block, which is greater if a larger box had it before.
+    capacity: usize,
+    may_be_cached: bool,
     home: Arc<Stream>,
     uses: Uses,
+    charge: Option<Charge>,
 }
 
 impl DeviceMemory {
     /// Room for `len` elements that nothing has written. The context must be current.
     pub(crate) fn new<T>(home: &Arc<Stream>, len: usize) -> Result<Self> {
-        let (address, size) = allocate::<T>(home, len)?;
-        Self::owning(home, address, size)
+        let size = size_of_block::<T>(len)?;
+        Self::recycled(home, size).map_or_else(|| Self::fresh(home, size), Ok)
     }
 
-    /// As [`new`](Self::new), for `size` bytes, which is not 0. It displaces nothing that is alive.
+    /// `size` bytes of a dropped box's block, if one fits. No driver call.
+    #[inline]
+    pub(crate) fn recycled(home: &Arc<Stream>, size: usize) -> Option<Self> {
+        let block = (size > 0 && driver::usable()).then(|| cache::take(home, size))??;
+        registry::resize_device(block.address, 0, size);
+        let mut memory = Self::of_block(home, block.address, size);
+        memory.capacity = block.capacity;
+        if let Some(last_use) = block.last_use.filter(|fence| !fence.has_passed()) {
+            (memory.uses).add(memory.bytes(), Access::Write, &last_use);
+        }
+        Some(memory)
+    }
+
+    /// `size` bytes from the driver. The context must be current.
+    pub(crate) fn fresh(home: &Arc<Stream>, size: usize) -> Result<Self> {
+        Self::owning(home, allocate(home, size)?, size)
+    }
+
+    /// As [`fresh`](Self::fresh), where `size` is not 0. It displaces nothing that is alive, and a drop
+    /// gives it straight back to the driver.
     pub(crate) fn without_evicting(home: &Arc<Stream>, size: usize) -> Result<Self> {
-        Self::owning(home, room::allocate_what_is_free(home, size)?, size)
+        cache::make_way(home, size)?;
+        let mut memory = Self::owning(home, room::allocate_what_is_free(home, size)?, size)?;
+        memory.may_be_cached = false;
+        Ok(memory)
+    }
+
+    #[inline]
+    fn of_block(home: &Arc<Stream>, address: u64, size: usize) -> Self {
+        Self {
+            address,
+            size,
+            capacity: size,
+            may_be_cached: true,
+            home: home.clone(),
+            uses: Uses::default(),
+            charge: None,
+        }
     }
 
     fn owning(home: &Arc<Stream>, address: u64, size: usize) -> Result<Self> {
-        let memory = Self {
-            address,
-            size,
-            home: home.clone(),
-            uses: Uses::default(),
-        };
+        let mut memory = Self::of_block(home, address, size);
         if size > 0 {
             registry::insert_device(address, size, home.gpu().ordinal());
             // The block exists only from this point of its stream on.
-            (memory.uses).add(memory.bytes(), Access::Write, &home.fence()?);
+            let allocated = home.fence().inspect_err(|_| memory.may_be_cached = false)?;
+            (memory.uses).add(memory.bytes(), Access::Write, &allocated);
         }
         Ok(memory)
+    }
+
+    /// Counts the block against a pool until it is freed.
+    pub(crate) fn charged(mut self, charge: Charge) -> Self {
+        self.charge = Some(charge);
+        self
     }
 
     pub(crate) fn bytes(&self) -> Range<u64> {
@@ -157,8 +207,10 @@ impl DeviceMemory {
     fn unregister(&mut self) -> Option<CountedBlock> {
         let (address, size) = (mem::take(&mut self.address), mem::take(&mut self.size));
         (size > 0).then(|| {
-            registry::remove_device(address, size);
-            CountedBlock::new(self.home.gpu(), address, size)
+            registry::remove_device(address, self.capacity, size);
+            let mut block = CountedBlock::new(self.home.gpu(), address, self.capacity);
+            block.charge = self.charge.take();
+            block
         })
     }
 
@@ -171,32 +223,50 @@ impl DeviceMemory {
         }
     }
 
-    /// Frees `block` behind `work` by the order of the home stream, if that adds no wait to it.
-    fn free_in_order(&self, block: &mut CountedBlock, work: &mut Outstanding) -> Result<bool> {
+    /// Whether the home stream's later work comes after all of `work`.
+    fn is_behind(&self, work: &mut Outstanding) -> Result<bool> {
+        work.fence_the_rest()?;
+        let mut others = work
+            .fences
+            .iter()
+            .filter(|fence| !self.home.is_behind(fence));
+        others.try_fold(true, |ended, fence| Ok(ended && fence.poll()?))
+    }
+
+    /// Frees `block`, whose work is all earlier on the home stream, in the order of that stream.
+    fn free_in_order(&self, block: &mut CountedBlock) -> Result<bool> {
         let (home, gpu) = (&self.home, self.home.gpu());
         let _bound = gpu.bind()?;
-        work.fence_the_rest()?;
-        let mut in_order = pool::is_stream_ordered(gpu) && !stream::is_capturing(home.raw())?;
-        for fence in work.fences.iter().filter(|fence| !home.is_behind(fence)) {
-            in_order = in_order && fence.poll()?;
-        }
-        if in_order {
+        let is_possible = pool::is_stream_ordered(gpu) && !stream::is_capturing(home.raw())?;
+        if is_possible {
             // SAFETY: what still uses the block is earlier on this stream.
             unsafe { block.free_on(home) }?;
         }
-        Ok(in_order)
+        Ok(is_possible)
     }
 }
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        if driver::usable()
+        if self.size == 0 || !driver::usable() {
+            return;
+        }
+        let mut work = self.uses.take();
+        let is_behind = self.is_behind(&mut work) == Ok(true);
+        let is_cached = is_behind
+            && self.may_be_cached
+            && cache::keep(
+                &self.home,
+                self.address,
+                self.capacity,
+                self.size,
+                &work.fences,
+            );
+        if !is_cached
             && let Some(mut block) = self.unregister()
+            && !(is_behind && self.free_in_order(&mut block) == Ok(true))
         {
-            let mut work = self.uses.take();
-            if self.free_in_order(&mut block, &mut work) != Ok(true) {
-                block.free_after(work);
-            }
+            block.free_after(work);
         }
     }
 }

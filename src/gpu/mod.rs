@@ -5,6 +5,7 @@
 //! `slice`. Work that cudarc queues on a box is a `loan` in its `Uses`.
 
 pub(crate) mod budget;
+mod cache;
 mod call;
 mod context;
 mod fence;
@@ -30,7 +31,7 @@ pub(crate) use fence::Epilogue;
 pub use fence::Fence;
 pub(crate) use fences::{Backlog, Fences};
 pub(crate) use loan::Borrower;
-pub(crate) use memory::{DeviceMemory, new_slice};
+pub(crate) use memory::{DeviceMemory, new_slice, size_of_block};
 pub(crate) use observe::{Clock, Note};
 pub(crate) use per_gpu::PerGpu;
 pub use range::{Access, ByteRange};

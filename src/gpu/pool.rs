@@ -4,21 +4,26 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
+use std::time::Duration;
 use std::{mem, ptr};
 
-use cudarc::driver::{result, sys};
+use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
 use super::context::Gpu;
 use super::per_gpu::PerGpu;
-use super::stream::Stream;
+use super::stream::{self, Stream};
 use super::watcher;
-use crate::base::lock;
 use crate::base::reclaim::{self, Depth, Request};
+use crate::base::{lock, wait_until};
 use crate::error::Named;
 use crate::{Kind, Result, driver};
 
-const THRESHOLD: sys::CUmemPool_attribute =
-    sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+const THRESHOLD: Attribute = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+/// The most that has been in use since it was last set to 0.
+const PEAK: Attribute = Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH;
+/// How long `trim()` gives the streams to reach the frees that have just been queued on them.
+const SETTLING: Duration = Duration::from_millis(100);
 /// With the driver's threshold of 0, a pool returns its memory at every wait, which makes the next
 /// allocation a hundred times slower. Programs that keep all write `u64::MAX`, so this is known as ours.
 const KEEP_ALL: u64 = u64::MAX - 1;
@@ -95,6 +100,14 @@ impl Pools {
         Ok(address)
     }
 
+    /// The pools that hold on to memory because cuheap has told them to.
+    fn keeping(&self, gpu: &Gpu) -> impl Iterator<Item = sys::CUmemoryPool> {
+        let default = (self.default_is_tuned.load(Relaxed))
+            .then(|| replace_default_threshold(gpu, KEEP_ALL, KEEP_ALL));
+        let own = self.own.map(|pool| pool as sys::CUmemoryPool);
+        own.into_iter().chain(default.flatten())
+    }
+
     fn trim(&self, gpu: &Gpu) {
         // Asking for the default pool may make it, so that is left alone if it was never used.
         let default = (self.has_used_default.load(Relaxed))
@@ -102,8 +115,7 @@ impl Pools {
         self.default_is_tuned.store(false, Relaxed);
         let own = self.own.map(|pool| pool as sys::CUmemoryPool);
         for pool in own.into_iter().chain(default.flatten()) {
-            // SAFETY: neither pool is ever destroyed.
-            let _ = unsafe { sys::cuMemPoolTrimTo(pool, 0) };
+            let _ = trim_to(pool, 0);
         }
     }
 }
@@ -136,29 +148,39 @@ fn create(gpu: &Gpu) -> Result<sys::CUmemoryPool> {
     let mut pool = ptr::null_mut();
     // SAFETY: both pointers are valid, and zero is right for the other fields.
     unsafe { sys::cuMemPoolCreate(&mut pool, properties.as_ptr()) }.named("cuMemPoolCreate")?;
-    set_threshold(pool, KEEP_ALL).map(|()| pool)
+    set(pool, THRESHOLD, KEEP_ALL).map(|()| pool)
 }
 
-fn set_threshold(pool: sys::CUmemoryPool, mut bytes: u64) -> Result<()> {
-    // SAFETY: this attribute is a 64-bit integer, and the driver checks the handle.
-    unsafe { sys::cuMemPoolSetAttribute(pool, THRESHOLD, (&raw mut bytes).cast::<c_void>()) }
+/// Reads an attribute that is a number of bytes.
+pub(super) fn get(pool: sys::CUmemoryPool, attribute: Attribute) -> Result<u64> {
+    let mut bytes = 0u64;
+    // SAFETY: no attribute is wider than 64 bits, and the driver checks the handle.
+    unsafe { sys::cuMemPoolGetAttribute(pool, attribute, (&raw mut bytes).cast()) }
+        .named("cuMemPoolGetAttribute")
+        .map(|()| bytes)
+}
+
+fn set(pool: sys::CUmemoryPool, attribute: Attribute, mut bytes: u64) -> Result<()> {
+    // SAFETY: no attribute is wider than 64 bits, and the driver checks the handle.
+    unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut bytes).cast::<c_void>()) }
         .named("cuMemPoolSetAttribute")
+}
+
+/// Has `pool` release its idle memory, down to `bytes` in all. It waits for no kernel.
+pub(super) fn trim_to(pool: sys::CUmemoryPool, bytes: usize) -> Result<()> {
+    // SAFETY: the driver checks the handle, and releases only idle memory.
+    unsafe { sys::cuMemPoolTrimTo(pool, bytes) }.named("cuMemPoolTrimTo")
 }
 
 /// Changes the threshold of the GPU's default pool only if it is `old`, so that one which the
 /// program has chosen stays. Gives the pool if it did.
 #[cold]
 fn replace_default_threshold(gpu: &Gpu, old: u64, new: u64) -> Option<sys::CUmemoryPool> {
-    let (mut pool, mut found) = (ptr::null_mut(), 0u64);
-    // SAFETY: both results are valid for writing, and this attribute is a 64-bit integer.
-    let is_old = unsafe {
-        (sys::cuDeviceGetDefaultMemPool(&mut pool, gpu.context().cu_device()).result())
-            .and_then(|()| {
-                sys::cuMemPoolGetAttribute(pool, THRESHOLD, (&raw mut found).cast()).result()
-            })
-            .is_ok_and(|()| found == old)
-    };
-    (is_old && set_threshold(pool, new).is_ok()).then_some(pool)
+    let mut pool = ptr::null_mut();
+    // SAFETY: `pool` is valid for writing.
+    let found = unsafe { sys::cuDeviceGetDefaultMemPool(&mut pool, gpu.context().cu_device()) };
+    let is_old = found.result().is_ok() && get(pool, THRESHOLD) == Ok(old);
+    (is_old && set(pool, THRESHOLD, new).is_ok()).then_some(pool)
 }
 
 /// The driver takes what lies idle in a pool when it runs short, so this is only for other users of
@@ -167,8 +189,10 @@ fn trim_pools(request: &Request) -> usize {
     let is_asked = |gpu: &Gpu| request.wants(Kind::Device, Some(gpu.ordinal()));
     for (gpu, pools) in POOLS.all().filter(|(gpu, _)| is_asked(gpu)) {
         if let Ok(_bound) = gpu.bind() {
-            // The pool hands back only the frees that the host has seen to be complete.
-            let _ = Stream::idle(gpu).and_then(Stream::synchronize);
+            if request.kind.is_none() && !watcher::is_this_thread() {
+                see_frees_on_queues(gpu);
+            }
+            see_own_frees(gpu);
             pools.trim(gpu);
         }
     }
@@ -176,6 +200,42 @@ fn trim_pools(request: &Request) -> usize {
         (UNPOOLED.all().filter(|(gpu, _)| is_asked(gpu))).for_each(|(gpu, _)| free_unpooled(gpu));
     }
     0
+}
+
+/// A pool hands back only the frees that the host has seen to be complete.
+fn see_own_frees(gpu: &'static Gpu) {
+    let _ = Stream::idle(gpu).and_then(Stream::synchronize);
+}
+
+/// The same, for the streams of the program's queues. One that stays busy is left alone. Asking could
+/// ruin a capture that begins at this very moment, so it is for the program's own threads to do.
+fn see_frees_on_queues(gpu: &Gpu) {
+    let mut busy = Stream::all_wrapped(gpu);
+    wait_until(Some(SETTLING), || {
+        busy.retain(|stream| {
+            let may_ask = stream::is_capturing(stream.raw()) == Ok(false);
+            match may_ask.then(|| stream.is_idle()) {
+                Some(Ok(true)) => drop(stream.synchronize()),
+                answer => return answer == Some(Ok(false)),
+            }
+            false
+        });
+        busy.is_empty()
+    });
+}
+
+/// Shrinks the pools to about the most that was in use since the last call.
+pub(super) fn age() {
+    for (gpu, pools) in POOLS.all() {
+        let Ok(_bound) = gpu.bind() else { continue };
+        see_own_frees(gpu);
+        for pool in pools.keeping(gpu) {
+            // The gaps between blocks need room too.
+            let needed = get(pool, PEAK).map(|peak| (peak + peak / 8) as usize);
+            let _ = needed.and_then(|bytes| trim_to(pool, bytes));
+            let _ = set(pool, PEAK, 0);
+        }
+    }
 }
 
 fn allocate_unpooled(gpu: &'static Gpu, size: usize) -> Result<u64> {

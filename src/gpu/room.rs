@@ -8,7 +8,7 @@ use super::budget::{self, CountedBlock};
 use super::context::Gpu;
 use super::stream::Stream;
 use super::uses::Outstanding;
-use super::{pool, watcher};
+use super::{cache, pool, watcher};
 use crate::base::Bytes;
 use crate::base::reclaim::{self, Depth, Request};
 use crate::{Error, ErrorKind, Kind, Result};
@@ -60,6 +60,9 @@ fn allocate_within(
         let outcome = budget::allocate(stream, size);
         if !is_refusal(&outcome) || size > budget::ceiling(gpu)? {
             return outcome;
+        }
+        if cache::empty(&request(Depth::Caches)) > 0 {
+            continue;
         }
         if let Some(&depth) = depths.next() {
             reclaim::run(request(depth));

@@ -14,6 +14,9 @@ use crate::base::lock;
 use crate::error::Named;
 use crate::{Error, ErrorKind, Result};
 
+/// The wrappers of cudarc's streams, by the address of what they wrap.
+static WRAPPED: Mutex<Vec<(usize, Weak<Stream>)>> = Mutex::new(Vec::new());
+
 /// A stream. Methods that call the driver need its context to be current.
 pub(crate) struct Stream {
     handle: usize,
@@ -42,8 +45,6 @@ impl Stream {
 
     /// The one wrapper of `stream`, so that queues made from it know each other's work.
     pub(crate) fn wrap(stream: Arc<CudaStream>) -> Arc<Self> {
-        static WRAPPED: Mutex<Vec<(usize, Weak<Stream>)>> = Mutex::new(Vec::new());
-
         let gpu = Gpu::of(stream.context());
         // Only a precaution, which the next stream tries again.
         let _ = start_callback_thread(gpu);
@@ -55,6 +56,14 @@ impl Stream {
             all.push((key, Arc::downgrade(&wrapper)));
             wrapper
         })
+    }
+
+    /// The streams of `gpu` that have a [wrapper](Self::wrap).
+    pub(super) fn all_wrapped(gpu: &Gpu) -> Vec<Arc<Self>> {
+        let upgrade = |(_, wrapper): &(usize, Weak<Self>)| wrapper.upgrade();
+        let mut all: Vec<_> = lock(&WRAPPED).iter().filter_map(upgrade).collect();
+        all.retain(|stream| stream.gpu == gpu);
+        all
     }
 
     /// A new stream that cudarc does not count, so that its event tracking stays as it is.

@@ -130,6 +130,10 @@ impl Outstanding {
         self.fences.is_empty() && self.unfenced.is_empty()
     }
 
+    pub(crate) fn is_unfenced(&self) -> bool {
+        !self.unfenced.is_empty()
+    }
+
     /// Gives the unfenced work fences. That could ruin a capture which begins at this very moment,
     /// so it is for the program's own threads to do.
     pub(super) fn fence_the_rest(&mut self) -> Result<()> {

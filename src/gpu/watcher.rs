@@ -117,6 +117,7 @@ static ARRIVED: Condvar = Condvar::new();
 static WATCHED: Mutex<Vec<Deferred>> = Mutex::new(Vec::new());
 static HAS_UNFENCED: AtomicBool = AtomicBool::new(false);
 static CACHE_USED: AtomicBool = AtomicBool::new(false);
+static NOW_AND_THEN: OnceLock<fn()> = OnceLock::new();
 
 thread_local! {
     static IS_WATCHER: Cell<bool> = const { Cell::new(false) };
@@ -139,7 +140,7 @@ pub(crate) fn release_after(work: impl Into<Outstanding>, memory: Retired) {
 
 /// Runs `job`, which may block, on a thread of its own, or here if none can be had.
 pub(crate) fn in_background(job: impl FnOnce() + Send + 'static) {
-    let (send, receive) = std::sync::mpsc::channel::<Box<dyn FnOnce() + Send>>();
+    let (send, receive) = crossbeam::channel::bounded::<Box<dyn FnOnce() + Send>>(1);
     thread::spawn(c"cuheap-job", move || _ = receive.recv().map(|job| job()));
     if let Err(unsent) = send.send(Box::new(job)) {
         (unsent.0)();
@@ -150,6 +151,11 @@ pub(crate) fn in_background(job: impl FnOnce() + Send + 'static) {
 pub(crate) fn add_cache(empty: fn(&Request) -> usize) {
     reclaim::register(Depth::Caches, empty);
     start();
+}
+
+/// Has `duty` called once in every idle period, also while the caches are in use. There is only one.
+pub(super) fn call_now_and_then(duty: fn()) {
+    NOW_AND_THEN.get_or_init(|| duty);
 }
 
 /// Puts off emptying the caches.
@@ -282,6 +288,7 @@ fn run() {
         actions.into_iter().for_each(|entry| _ = entry.finish());
 
         if began >= next_check {
+            NOW_AND_THEN.get().inspect(|duty| duty());
             let used = CACHE_USED.swap(false, Relaxed);
             if caches_filled && !used {
                 reclaim::run(Request {

@@ -3,15 +3,15 @@
 use std::alloc::Layout;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::arena::{Arena, Intent};
 use super::idle::{self, BRIEFLY, PATIENTLY};
+use super::pool::{Charge, Pool};
+use super::scope::Scope;
 use super::start;
 use crate::backing::{Backing, release};
 use crate::base::Kind;
-use crate::counters::Gauge;
 use crate::driver::{self, Refusal};
 use crate::{Error, ErrorKind, Result};
 
@@ -97,16 +97,6 @@ pub(crate) fn with_room_to_pin<T>(pin: impl Fn() -> Result<T, Refusal>) -> Resul
     pin().or_else(|refusal| idle::retry(Kind::Pinned, PATIENTLY, refusal, pin))
 }
 
-/// Bytes that count against a pool until this is dropped.
-#[derive(Debug)]
-pub(super) struct Charge(pub Arc<Gauge>, pub usize);
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.0.sub(self.1);
-    }
-}
-
 /// An owned, untyped block. Dropping it never calls the driver.
 ///
 /// It is two words, so that it travels in registers.
@@ -114,8 +104,8 @@ impl Drop for Charge {
 pub(crate) struct Allocation {
     /// The address, with the kind in its two low bits.
     tagged: NonZeroUsize,
-    /// Held for its destructor, which runs once the block is free.
-    pub(super) _charge: Option<Box<Charge>>,
+    /// It is dropped once the block is free.
+    charge: Option<Box<Charge>>,
 }
 
 impl Allocation {
@@ -150,8 +140,20 @@ impl Allocation {
         Ok(Self {
             // SAFETY: no block is at address 0.
             tagged: unsafe { NonZeroUsize::new_unchecked(addr | kind as usize) },
-            _charge: None,
+            charge: None,
         })
+    }
+
+    /// Counts the block against a pool until it is freed.
+    pub fn charged(mut self, charge: Charge) -> Self {
+        let _own = Scope::for_own_state();
+        self.charge = Some(Box::new(charge));
+        self
+    }
+
+    /// The pool that it counts against.
+    pub fn pool(&self) -> Option<&Pool> {
+        self.charge.as_deref().map(Charge::pool)
     }
 
     /// The block in the program's view, where references to it lie.

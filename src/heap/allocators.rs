@@ -104,7 +104,7 @@ impl Supply for ManagedAlloc {
 
 impl Supply for Pool {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
-        allocation::allocate(self.backing(), layout, intent, PATIENTLY).ok()
+        allocation::allocate(self.backing()?, layout, intent, PATIENTLY).ok()
     }
 
     fn admit(&self, size: usize, change: impl FnOnce() -> Option<usize>) -> Option<usize> {

@@ -39,6 +39,7 @@ pub use control::{configure, stats, trim};
 pub use global::Heap;
 pub(crate) use marks::{Ticket, Watch, take_moved, watch};
 pub use outlook::Outlook;
+pub(crate) use pool::Charge;
 pub use pool::{Pool, PoolStats};
 pub(crate) use scope::Scope;
 pub use scope::{managed_scope, pinned_scope, plain_scope};

@@ -20,6 +20,8 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use bytemuck::Pod;
+
 use super::erased::{ErasedClause, IfAbsent};
 pub use super::info::MirrorAddress;
 pub use super::lend::{Clauses, HostData, Slice};
@@ -125,7 +127,7 @@ fn new<B: HostData>(
 /// Uploads on the way in, and downloads the results on the way out.
 pub fn copy<D>(data: &mut D) -> Clause<&mut [D::Elem]>
 where
-    D: ?Sized + Source + AsMut<[D::Elem]>,
+    D: ?Sized + Source<Elem: Pod> + AsMut<[D::Elem]>,
 {
     new(data, IfAbsent::Map, true, true)
 }
@@ -139,7 +141,7 @@ pub fn copy_in<B: HostData>(data: B) -> Clause<B::Slice> {
 /// error.
 pub fn copy_out<D>(data: &mut D) -> Clause<&mut [D::Elem]>
 where
-    D: ?Sized + Source + AsMut<[D::Elem]>,
+    D: ?Sized + Source<Elem: Pod> + AsMut<[D::Elem]>,
 {
     new(data, IfAbsent::Map, false, true)
 }

@@ -32,7 +32,7 @@ impl Queue {
         mirror: Device<[S::Elem]>,
     ) -> Result<(), Failed<Device<[S::Elem]>>>
     where
-        S: ?Sized + Source<Elem: Send + Sync> + AsRef<[S::Elem]>,
+        S: ?Sized + Source<Elem: Pod + Send + Sync> + AsRef<[S::Elem]>,
     {
         let construct = Construct::new(self, Timing::Blocking);
         let checked = match data.unified_range() {
@@ -70,7 +70,7 @@ impl Queue {
     #[track_caller]
     pub fn unmap_data<S>(&self, data: &S) -> Result<Device<[S::Elem]>>
     where
-        S: ?Sized + Source + AsRef<[S::Elem]>,
+        S: ?Sized + Source<Elem: Pod> + AsRef<[S::Elem]>,
     {
         let Construct { site, table, .. } = Construct::new(self, Timing::Blocking);
         let host = ByteRange::borrowed(data.as_ref());

@@ -23,7 +23,7 @@ pub trait HostData {
     fn is_unified(&self) -> bool;
 }
 
-impl<'a, S: ?Sized + Source + AsRef<[S::Elem]>> HostData for &'a S {
+impl<'a, S: ?Sized + Source<Elem: Pod> + AsRef<[S::Elem]>> HostData for &'a S {
     type Slice = &'a [S::Elem];
 
     fn into_slice(self) -> Self::Slice {
@@ -35,7 +35,7 @@ impl<'a, S: ?Sized + Source + AsRef<[S::Elem]>> HostData for &'a S {
     }
 }
 
-impl<'a, D: ?Sized + Source + AsMut<[D::Elem]>> HostData for &'a mut D {
+impl<'a, D: ?Sized + Source<Elem: Pod> + AsMut<[D::Elem]>> HostData for &'a mut D {
     type Slice = &'a mut [D::Elem];
 
     fn into_slice(self) -> Self::Slice {

@@ -89,7 +89,9 @@ impl<'a, T: Pod> InFlight<&'a mut [T]> {
     }
 }
 
-impl<'a, D: ?Sized + Source + AsMut<[D::Elem]>> From<&'a mut D> for InFlight<&'a mut [D::Elem]> {
+impl<'a, D: ?Sized + Source<Elem: Pod> + AsMut<[D::Elem]>> From<&'a mut D>
+    for InFlight<&'a mut [D::Elem]>
+{
     fn from(data: &'a mut D) -> Self {
         Self {
             is_unified: data.unified_range().is_some(),

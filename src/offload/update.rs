@@ -1,5 +1,7 @@
 //! Updates of present data, and the question whether it is.
 
+use bytemuck::Pod;
+
 use super::section::{Section, is_shared};
 use super::table::{Found, Table};
 use super::transfer::Wanted;
@@ -13,7 +15,7 @@ use crate::{Queue, Rect, Result, Source, unified};
 impl Queue {
     /// Whether one mapping holds all of `data`, or it is managed memory or `Unified`. For an empty
     /// slice, it tests the address.
-    pub fn is_present<S: ?Sized + Source + AsRef<[S::Elem]>>(&self, data: &S) -> bool {
+    pub fn is_present<S: ?Sized + Source<Elem: Pod> + AsRef<[S::Elem]>>(&self, data: &S) -> bool {
         if data.unified_range().is_some() {
             return true;
         }
@@ -32,7 +34,10 @@ impl Queue {
     /// # Errors
     /// `NotPresent`, `PartlyPresent` or `StaleMapping`, if no one mapping holds `data`.
     #[track_caller]
-    pub fn update_device<S: ?Sized + Source + AsRef<[S::Elem]>>(&self, data: &S) -> Result<()> {
+    pub fn update_device<S: ?Sized + Source<Elem: Pod> + AsRef<[S::Elem]>>(
+        &self,
+        data: &S,
+    ) -> Result<()> {
         if let Some(hinted) = self.hint(data, None, Direction::Up) {
             return hinted;
         }
@@ -48,7 +53,10 @@ impl Queue {
     /// `NeverWritten` if that is all of them; `HostChanged` if the host is seen to have changed one
     /// that would be overwritten; and those of [`update_device`](Self::update_device).
     #[track_caller]
-    pub fn update_host<D: ?Sized + Source + AsMut<[D::Elem]>>(&self, data: &mut D) -> Result<()> {
+    pub fn update_host<D: ?Sized + Source<Elem: Pod> + AsMut<[D::Elem]>>(
+        &self,
+        data: &mut D,
+    ) -> Result<()> {
         if let Some(hinted) = self.hint(data, None, Direction::Down) {
             return hinted;
         }
@@ -64,7 +72,7 @@ impl Queue {
     #[track_caller]
     pub fn update_device_2d<S>(&self, matrix: &S, block: Rect) -> Result<()>
     where
-        S: ?Sized + Source + AsRef<[S::Elem]>,
+        S: ?Sized + Source<Elem: Pod> + AsRef<[S::Elem]>,
     {
         if let Some(hinted) = self.hint(matrix, Some(&block), Direction::Up) {
             return hinted;
@@ -81,7 +89,7 @@ impl Queue {
     #[track_caller]
     pub fn update_host_2d<D>(&self, matrix: &mut D, block: Rect) -> Result<()>
     where
-        D: ?Sized + Source + AsMut<[D::Elem]>,
+        D: ?Sized + Source<Elem: Pod> + AsMut<[D::Elem]>,
     {
         if let Some(hinted) = self.hint(matrix, Some(&block), Direction::Down) {
             return hinted;

@@ -4,12 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Mutex;
 
-use bytemuck::Pod;
-
 use super::handle::{Aliased, Transfer};
 use super::whole_ends;
 use crate::base::lock;
-use crate::copy::{Destination, Owned, Queue, Shape, Source, Timing, Tracked};
+use crate::copy::{Destination, Element, Owned, Queue, Shape, Source, Timing, Tracked};
 use crate::gpu::{Access, ByteRange, Fence, Fences, Tracker, Uses};
 use crate::{Error, Failed, Result, View, ViewMut};
 
@@ -226,12 +224,12 @@ impl<'scope> TransferScope<'scope, '_> {
 
     /// A view of borrowed memory that remembers queued work as a box does, so that it can be an end of a
     /// [`Batch`](crate::Batch) or of [`Queue::copy_async`]. The scope waits for that work.
-    pub fn lend<T: Pod>(&'scope self, data: &'scope [T]) -> View<'scope, T> {
+    pub fn lend<T: Element>(&'scope self, data: &'scope [T]) -> View<'scope, T> {
         View::new(self.tracked(data))
     }
 
     /// As [`lend`](Self::lend), for writing. Dereferencing the view waits for its copies.
-    pub fn lend_mut<T: Pod>(&'scope self, data: &'scope mut [T]) -> ViewMut<'scope, T> {
+    pub fn lend_mut<T: Element>(&'scope self, data: &'scope mut [T]) -> ViewMut<'scope, T> {
         ViewMut::new(self.tracked(&raw mut *data))
     }
 

@@ -7,7 +7,7 @@ use cudarc::driver::CudaSlice;
 
 use super::{require_same_length, whole_ends};
 use crate::buffer::Pinned;
-use crate::copy::{Destination, Queue, Source, ask_for_huge_pages, unified_among};
+use crate::copy::{Destination, Element, Queue, Source, ask_for_huge_pages, unified_among};
 use crate::gpu::{Access, ByteRange, Call, Ending, new_slice};
 use crate::{Error, ErrorKind, Path, Result};
 
@@ -46,11 +46,11 @@ impl Queue {
         }
     }
 
-    /// A new slice of `len` zeros on the GPU, for any [`Pod`] type. It does not wait.
+    /// A new slice of `len` zeros on the GPU, for any [`Element`] type. It does not wait.
     ///
     /// # Errors
     /// [`ErrorKind::OutOfMemory`] if the GPU has no room.
-    pub fn zeros<T: Pod>(&self, len: usize) -> Result<CudaSlice<T>> {
+    pub fn zeros<T: Element>(&self, len: usize) -> Result<CudaSlice<T>> {
         self.call_for_new_slice(|call| {
             new_slice(call, self.home(), len, |new| call.fill_with_zeros(new))
         })
@@ -87,7 +87,7 @@ impl Queue {
         let room = ByteRange::borrowed(&raw mut elements.spare_capacity_mut()[..len]);
         ask_for_huge_pages(room.address as usize, room.size);
         self.copy_whole(&self.call()?, src, room.with(Access::Write))?;
-        // SAFETY: the copy wrote every element, and any bytes are a `Pod` value.
+        // SAFETY: the copy wrote every element, with the bytes of a value of its type.
         unsafe { elements.set_len(len) };
         Ok(elements)
     }
@@ -102,7 +102,7 @@ impl Queue {
         let mut elements = Pinned::<[S::Elem]>::uninit_or_plain(src.len)?;
         let room: *mut [MaybeUninit<S::Elem>] = &raw mut *elements;
         self.copy_whole(&call, src, ByteRange::borrowed(room).with(Access::Write))?;
-        // SAFETY: the copy wrote every element, and any bytes are a `Pod` value.
+        // SAFETY: the copy wrote every element, with the bytes of a value of its type.
         Ok(unsafe { elements.assume_init() })
     }
 

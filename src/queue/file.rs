@@ -50,7 +50,10 @@ pub struct FileLoad<'a>(FileRanges<'a>);
 
 impl<'a> FileLoad<'a> {
     /// Adds the bytes at `offset` that fill `dst`, which must be device memory or `Unified`.
-    pub fn range<D: ?Sized + Destination>(&mut self, offset: u64, dst: &'a mut D) -> &mut Self {
+    pub fn range<D>(&mut self, offset: u64, dst: &'a mut D) -> &mut Self
+    where
+        D: ?Sized + Destination<Elem: bytemuck::Pod>,
+    {
         self.0
             .push(offset, |inspector| dst.byte_range_mut(inspector));
         self

@@ -145,14 +145,29 @@ pub(crate) fn insert_device(base: u64, size: usize, ordinal: usize) {
     }
 }
 
-/// Undoes [`insert_device`]. Call it before the block is freed, when its address may be reused.
-pub(crate) fn remove_device(base: u64, size: usize) {
+/// Changes how many of a block's bytes are in use, and found by lookups, within the size that it was
+/// inserted with. Only the block's owner may call it.
+#[inline]
+pub(crate) fn resize_device(base: u64, old: usize, new: usize) {
+    let in_use = &Kind::Device.counters().in_use;
+    match new.checked_sub(old) {
+        Some(more) => in_use.add(more),
+        None => in_use.sub(old - new),
+    }
+    if let Some(record) = record_at(base as usize) {
+        record.write([base as usize, new, record.fields[2].load(Relaxed)]);
+    }
+}
+
+/// Undoes [`insert_device`] of `size` bytes, of which `in_use` are in use now. Call it before the block
+/// is freed, when its address may be reused.
+pub(crate) fn remove_device(base: u64, size: usize, in_use: usize) {
     if size == 0 {
         return;
     }
     let counters = Kind::Device.counters();
     counters.count_driver_call();
-    counters.in_use.sub(size);
+    counters.in_use.sub(in_use);
     counters.reserved.sub(size);
     let mut writer = WRITER.lock();
     if let Some(record) = record_at(base as usize) {
@@ -235,7 +250,9 @@ mod tests {
                 assert_eq!((block.base, block.size), (base, size));
                 assert_eq!(block.ordinal(), Some(ordinal));
             }
-            remove_device(base as u64, size);
+            resize_device(base as u64, size, size - 1);
+            assert_eq!(device_at(base + size - 1), None);
+            remove_device(base as u64, size, size - 1);
             assert_eq!(inside.map(device_at), [None; 3]);
         }
         assert_eq!(ROOT.slots[(next >> ROOT_SHIFT) % FAN].load(Relaxed), 0);

@@ -9,7 +9,7 @@ use std::fmt;
 use crate::base::Kind;
 use page_map::Addressing;
 
-pub(crate) use device::{device_at, insert_device, remove_device};
+pub(crate) use device::{device_at, insert_device, remove_device, resize_device};
 pub(crate) use page_map::{
     CHUNK, PAGE, SegmentEntry, SpanEntry, driver_view_at, enter_segment, enter_span, note_at,
     remove_driver_view, remove_segment, segment_at, slab_at, span_at,

@@ -251,6 +251,6 @@ readable! {
     [T: Pod] UnifiedView<'_, T>, T;
 }
 writable! {
-    [T: ?Sized + Contents] Unified<T>, T::Elem;
+    [T: ?Sized + Contents<Elem: Pod>] Unified<T>, T::Elem;
     [T: Pod] UnifiedViewMut<'_, T>, T;
 }

@@ -54,7 +54,7 @@ fn size_of_array<T>(len: usize) -> usize {
     Layout::array::<T>(len).expect("capacity overflow").size()
 }
 
-impl<T: ?Sized + Contents> Unified<T> {
+impl<T: ?Sized + Contents<Elem: Pod>> Unified<T> {
     /// The elements of `pages`, or else zeros.
     #[track_caller]
     fn with(len: usize, pages: Option<HostPages>) -> Self {
@@ -267,7 +267,7 @@ impl<T: Pod> Default for Unified<[T]> {
 }
 
 /// It copies through the host.
-impl<T: ?Sized + Contents> Clone for Unified<T> {
+impl<T: ?Sized + Contents<Elem: Pod>> Clone for Unified<T> {
     #[track_caller]
     fn clone(&self) -> Self {
         let mut copy = Self::with(0, None);

@@ -124,11 +124,11 @@ macro_rules! ends {
 }
 
 ends! {
-    [T: ?Sized + Contents] Unified<T> => T::Elem;
-    [T: ?Sized + Contents] Arc<Unified<T>> => T::Elem;
+    [T: ?Sized + Contents<Elem: Pod>] Unified<T> => T::Elem;
+    [T: ?Sized + Contents<Elem: Pod>] Arc<Unified<T>> => T::Elem;
     [T: Pod] UnifiedView<'_, T> => T;
     [T: Pod] UnifiedViewMut<'_, T> => T;
 }
 
-impl<T: ?Sized + Contents> Destination for Unified<T> {}
+impl<T: ?Sized + Contents<Elem: Pod>> Destination for Unified<T> {}
 impl<T: Pod> Destination for UnifiedViewMut<'_, T> {}

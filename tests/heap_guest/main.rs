@@ -113,10 +113,6 @@ fn a_pool_keeps_its_own_limit_and_its_blocks_outlive_it() {
         drop(pool);
         last.fill(1);
         assert_eq!(kind_of(last.as_ptr()), Kind::Pinned);
-        assert_eq!(
-            Pool::new(Kind::Device, 1).unwrap_err().kind(),
-            ErrorKind::InvalidArgument
-        );
     });
 }
 

@@ -119,3 +119,20 @@ fn a_single_struct_is_an_end() {
         (particle, particle)
     );
 }
+
+#[test]
+fn masks_of_bools_travel() {
+    let queue = queue();
+    for len in [7, 3 * MIB] {
+        let mask: Vec<bool> = (0..len).map(|index| index % 3 == 0).collect();
+        let slice = queue.upload(&mask).unwrap();
+        assert_same(&queue.stream().clone_dtoh(&slice).unwrap(), &mask);
+        let mut boxed = Device::<[bool]>::zeroed(&queue, len).unwrap();
+        (queue.copy(&slice.slice(1..), &mut boxed.view_mut(1..))).unwrap();
+        let pinned = queue.download_async(&boxed, Pinned::<[bool]>::zeroed(len));
+        let pinned = pinned.unwrap().wait().unwrap();
+        assert_eq!((pinned[0], &pinned[1..]), (false, &mask[1..]));
+        assert_all(&queue.download(&queue.zeros(len).unwrap()).unwrap(), false);
+    }
+    assert!(Device::new(&queue, true).unwrap().get(&queue).unwrap());
+}

@@ -138,7 +138,8 @@ impl Operation {
         for bytes in arrived.into_iter().chain(on_gpu.map(Result::unwrap)) {
             match outcome {
                 Ok(()) => assert_all(&bytes, SENT),
-                Err(_) => assert!(!bytes.contains(&CANARY)),
+                // Any other byte would make a `bool` invalid.
+                Err(_) => assert!(bytes.iter().all(|&byte| byte <= SENT)),
             }
         }
         fired

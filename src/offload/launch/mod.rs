@@ -8,13 +8,13 @@ use std::alloc::Layout;
 use std::panic::Location;
 use std::{fmt, mem, ptr};
 
-use bytemuck::Pod;
 use cudarc::driver::CudaFunction;
 use smallvec::SmallVec;
 
 use super::argument::{Argument, Input, Linked, Mode, Output};
 use super::resolve::USUAL;
 use super::{Site, fault};
+use crate::copy::Element;
 use crate::gpu::Inspector;
 use crate::nested::{Deep, Image};
 use crate::{Error, Queue};
@@ -99,7 +99,7 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     /// Adds a value: a number, or a plain struct.
     #[inline]
-    pub fn arg<T: Pod>(&mut self, value: T) -> &mut Self {
+    pub fn arg<T: Element>(&mut self, value: T) -> &mut Self {
         const {
             assert!(
                 size_of::<T>() > 0,

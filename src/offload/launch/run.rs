@@ -30,7 +30,8 @@ impl Launch<'_> {
     ///
     /// # Safety
     /// The arguments match the kernel's parameters in number, order and type. The kernel stays
-    /// within them, and uses each only as it was added. Whatever it reaches through a linked
+    /// within them, and uses each only as it was added. It writes only 0 or 1 to a `bool`, and writes
+    /// every `bool` of an argument that it was not given to read. Whatever it reaches through a linked
     /// argument is in reach of the GPU, stays valid, and is not changed by the host while it runs.
     pub unsafe fn run(&mut self, config: LaunchConfig) -> Result<()> {
         if let Some(error) = &self.error {

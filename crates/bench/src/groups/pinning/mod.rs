@@ -1,12 +1,14 @@
 //! Getting pinned and device memory, warm and cold, and how much of it is held.
 
+mod device;
+
 use std::hint::black_box;
 use std::sync::{Barrier, Mutex};
 use std::thread;
 
 use anyhow::{Result, ensure};
 use cuheap::cudarc::driver::CudaContext;
-use cuheap::{Device, Kind, Pinned, PinnedAlloc, PinnedInPlace, Pool};
+use cuheap::{Kind, Pinned, PinnedAlloc, PinnedInPlace, Pool};
 
 use super::{Task, tables};
 use crate::gpu::raw::{self, HostAlloc, HostPool};
@@ -57,7 +59,7 @@ pub fn measure_boxes(worker: &Worker, gpu: &Gpu) -> Result<()> {
     held(worker, "Pinned", new);
     worker.case("held after 16 threads take turns with 64 MiB", hoard);
     warm(worker, gpu)?;
-    device_boxes(worker, gpu);
+    device::measure(worker, gpu);
     worker.case("CPU sums a Pinned 256 MiB", sum);
     Ok(())
 }
@@ -253,37 +255,6 @@ fn warm(worker: &Worker, gpu: &Gpu) -> Result<()> {
         )])
     });
     Ok(())
-}
-
-fn device_boxes(worker: &Worker, gpu: &Gpu) {
-    let (queue, stream) = (&gpu.queue, &gpu.stream);
-    for (size, waits) in [
-        (4 * KIB, false),
-        (MIB, false),
-        (MIB, true),
-        (256 * MIB, true),
-    ] {
-        let then = if waits { ", then a wait" } else { "" };
-        worker.case(&format!("warm Device {}{then}", size_name(size)), |name| {
-            let size = scaled(size);
-            let ours = per_pair(1, || {
-                drop(Device::<[u8]>::unwritten(queue, size)?);
-                Ok(waits.then(|| queue.synchronize()).transpose()?)
-            })?;
-            let cudarc = per_pair(1, || {
-                // SAFETY: the memory is never read.
-                drop(unsafe { stream.alloc::<u8>(size) }?);
-                Ok(waits.then(|| stream.synchronize()).transpose()?)
-            })?;
-            Ok([Row::new(
-                name,
-                Unit::Seconds,
-                ours,
-                ("cudarc alloc", cudarc),
-                None,
-            )])
-        });
-    }
 }
 
 /// Write-combined memory would be many times slower to read.
