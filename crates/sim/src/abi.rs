@@ -1,6 +1,11 @@
-//! What the simulator offers beside the driver's calls. `cuheap-support` compiles this file too.
+//! What the simulator offers beside the driver's calls. `built.rs` has this file too.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
+use std::marker::PhantomData;
+
+/// What the stand-in NVRTC gives in place of PTX.
+pub const UNCOMPILED: &CStr =
+    c"// No PTX: this program went to the simulator's stand-in for NVRTC.";
 
 /// The type of the exported symbol `SIM_CONTROLS`. A null name stands for every call.
 #[repr(C)]
@@ -23,7 +28,7 @@ pub struct Controls {
     pub migrations: extern "C" fn() -> Migrations,
     pub note_host_access: extern "C" fn(address: usize, bytes: usize, write: bool),
     pub has_context: extern "C" fn(gpu: usize) -> bool,
-    pub register_kernel: unsafe extern "C" fn(name: *const c_char, HostKernel),
+    pub register_kernel: unsafe extern "C" fn(name: Text<'_>, *const Declared, usize, HostKernel),
 }
 
 /// A number that shapes the simulated platform.
@@ -80,8 +85,9 @@ pub enum Place {
 }
 
 impl Place {
-    /// Its bit in [`Page::copies`].
-    pub(crate) fn bit(self) -> u64 {
+    /// Its bit in `Page::copies`.
+    #[doc(hidden)]
+    pub fn bit(self) -> u64 {
         match self {
             Self::Unset => 0,
             Self::Host => 1,
@@ -145,19 +151,79 @@ pub struct Advice {
     pub accessed_by_gpus: u64,
 }
 
-/// Does the work of a whole grid, and returns a driver error code or 0.
-pub type HostKernel = extern "C" fn(&Launch) -> u32;
+/// A `&str` with a fixed layout.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Text<'a>(*const u8, usize, PhantomData<&'a str>);
+
+impl<'a> Text<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self(text.as_ptr(), text.len(), PhantomData)
+    }
+
+    pub fn get(self) -> &'a str {
+        // SAFETY: these are the parts of a `&'a str`.
+        unsafe { str::from_utf8_unchecked(std::slice::from_raw_parts(self.0, self.1)) }
+    }
+}
+
+/// What a parameter holds, as far as PTX tells.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sort {
+    /// Also a pointer.
+    Integer,
+    Float,
+    /// A struct, or bits of no stated type.
+    Bytes,
+    /// An argument of a closure that the simulator supplies itself.
+    NoParameter,
+}
+
+/// One argument of a closure.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Declared {
+    pub size: usize,
+    pub alignment: usize,
+    pub sort: Sort,
+    pub type_name: Text<'static>,
+}
+
+/// What stands in for a kernel.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct HostKernel {
+    /// Does the work of a whole grid, and returns a driver error code or 0.
+    pub run: unsafe extern "C" fn(data: usize, &Launch) -> u32,
+    pub data: usize,
+}
+
+/// What lies at an address.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum Found {
+    Nothing,
+    /// Pinned or managed memory.
+    HostVisible,
+    /// Device memory, with this many bytes up to the end of its allocation.
+    Device(#[allow(dead_code, reason = "the closure reads it")] usize),
+}
 
 /// A running kernel's view of the GPU.
 #[repr(C)]
-pub struct Launch {
-    pub blocks: u64,
+pub struct Launch<'a> {
+    pub name: Text<'a>,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
     /// The arguments end to end, without padding.
     pub arguments: *const u8,
     pub argument_bytes: usize,
     /// Where the CPU finds a range that the kernel may use, or null. Valid until the kernel
     /// returns.
     pub resolve: extern "C" fn(&Launch, address: u64, bytes: usize, write: bool) -> *mut u8,
+    pub find: extern "C" fn(address: u64) -> Found,
     /// The simulator's own, for `resolve`.
     pub private: *const c_void,
 }

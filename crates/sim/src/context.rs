@@ -167,7 +167,9 @@ driver_calls! {
         let Primary { context, retains } = driver.primary(device)?;
         let handle = context.handle;
         if *retains == 1 {
-            parking_lot::MutexGuard::unlocked(&mut driver, || drain(handle));
+            drop(driver);
+            drain(handle);
+            driver = state::lock();
         }
         let primary = driver.primary(device)?;
         primary.retains = primary

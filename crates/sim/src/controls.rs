@@ -3,7 +3,9 @@
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::abi::{Controls, HostKernel, Memory, Migrations, Page, Place, Prefetch, Usage};
+use crate::abi::{
+    Controls, Declared, HostKernel, Memory, Migrations, Page, Place, Prefetch, Text, Usage,
+};
 use crate::error::Error;
 use crate::{entry, faults, memory, settings, state, work};
 
@@ -102,7 +104,13 @@ extern "C" fn has_context(gpu: usize) -> bool {
         .any(|context| context.gpu == gpu)
 }
 
-unsafe extern "C" fn register_kernel(name: *const c_char, kernel: HostKernel) {
-    // SAFETY: a kernel's name is a C string.
-    work::register_kernel(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), kernel);
+unsafe extern "C" fn register_kernel(
+    name: Text,
+    declared: *const Declared,
+    count: usize,
+    kernel: HostKernel,
+) {
+    // SAFETY: the caller gives the parts of a slice.
+    let declared = unsafe { std::slice::from_raw_parts(declared, count) };
+    work::register_kernel(name.get(), declared, kernel);
 }

@@ -35,6 +35,7 @@ errors! {
     PEER_ACCESS_UNSUPPORTED = 217, c"peer access is not supported between these two devices";
     INVALID_PTX = 218, c"a PTX JIT compilation failed";
     JIT_COMPILER_NOT_FOUND = 221, c"PTX JIT compiler library not found";
+    FILE_NOT_FOUND = 301, c"file not found";
     OPERATING_SYSTEM = 304, c"OS call failed or operation not supported on this OS";
     INVALID_HANDLE = 400, c"invalid resource handle";
     ILLEGAL_STATE = 401, c"the operation cannot be performed in the present state";

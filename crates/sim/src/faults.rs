@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use parking_lot::Mutex;
-
 use crate::error::{Error, Result};
 use crate::state;
+use crate::sync::Mutex;
 
 struct Fault {
     name: Option<CString>,

@@ -8,6 +8,10 @@
 //! The tables live under one lock (`state`), which nobody holds while waiting or moving data. Only a
 //! release of memory holds other threads up, as it does on a GPU.
 
+// No crate can be used here (see build.rs), and the files that are shared with cuheap name this one.
+extern crate self as libc;
+use os::*;
+
 #[macro_use]
 mod entry;
 
@@ -18,15 +22,18 @@ mod device;
 mod error;
 mod faults;
 mod memory;
+mod os;
 mod release;
 mod settings;
 mod state;
+mod sync;
 mod work;
 
-// cuheap's own readers, so that the simulator's variables take values just as its settings do.
+// cuheap's own readers, so that the simulator's variables take values just as its settings do. The
+// files are links, which `cargo package` follows.
 #[allow(dead_code)]
-#[path = "../../../src/base/text.rs"]
+#[path = "shared/text.rs"]
 mod base;
 #[allow(dead_code)]
-#[path = "../../../src/config/format.rs"]
+#[path = "shared/format.rs"]
 mod format;

@@ -1,5 +1,5 @@
-//! The driver releases that the simulator can play. `cuheap-support` compiles this file too, and
-//! hides the calls that a release lacks.
+//! The driver releases that the simulator can play. The loader has this file too, and hides
+//! the calls that a release lacks.
 
 /// A branch of NVIDIA's driver.
 #[derive(Clone, Copy)]

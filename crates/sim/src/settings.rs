@@ -1,6 +1,7 @@
 //! The shape of the simulated platform, from `CUHEAP_SIM_*` variables and the controls.
 
 use std::fmt::Display;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -109,7 +110,8 @@ pub fn random_delay(longest: Setting) -> Duration {
         0 => Duration::ZERO,
         most => {
             let seed = VALUES[Setting::Seed as usize].fetch_add(1, Relaxed);
-            Duration::from_micros(fastrand::Rng::with_seed(seed).u64(..=most))
+            let random = BuildHasherDefault::<DefaultHasher>::new().hash_one(seed);
+            Duration::from_micros(random % most.saturating_add(1))
         }
     }
 }

@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
-use parking_lot::{Mutex, MutexGuard};
-
 use crate::abi::Prefetch;
 use crate::context::{Context, Primary};
 use crate::error::{Error, Result};
 use crate::memory::{AddressSpace, Pool};
+use crate::sync::{Mutex, MutexGuard};
 use crate::work::{Capture, Event, Function, Module, Op, Stream};
 
 /// Any of the driver's opaque pointers. None is used twice, so a stale one is caught.

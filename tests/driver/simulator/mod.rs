@@ -1,6 +1,8 @@
 //! What only the simulator promises. On a GPU these tests skip.
 
+mod closures;
 mod controls;
+mod loading;
 mod managed;
 mod placement;
 mod platforms;

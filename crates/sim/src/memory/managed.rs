@@ -86,7 +86,7 @@ impl AddressSpace {
     /// Notes that a kernel was queued (1) or has finished (-1).
     pub fn count_kernel(&mut self, change: isize) {
         let managed = &mut self.managed;
-        managed.unfinished_kernels = managed.unfinished_kernels.strict_add_signed(change);
+        managed.unfinished_kernels = managed.unfinished_kernels.wrapping_add_signed(change);
         for pages in managed.exclusive.values() {
             pages.front.set_accessible(managed.unfinished_kernels == 0);
         }

@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use parking_lot::Mutex;
-
 use super::device::Slab;
 use super::managed::ManagedState;
 use super::mapping::{Mapping, is_mapped};
@@ -15,6 +13,7 @@ use crate::context::{self, Context};
 use crate::error::{Error, Result, require};
 use crate::faults::violation;
 use crate::state::{self, Handle};
+use crate::sync::Mutex;
 
 /// Pages that the driver owns.
 pub struct Pages {

@@ -1,12 +1,15 @@
 //! Kernel launches, and the checks on what a kernel touches.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::closure;
 use super::module::Parameter;
 use super::op::Op;
-use crate::abi::{HostKernel, Launch, Place};
+use crate::abi::{Found, HostKernel, Launch, Memory, Place, Text};
 use crate::context::Context;
+use crate::entry::IN_CALLBACK;
 use crate::error::{Error, Result, code_of, require};
 use crate::memory::{Region, populate, wait_for_releases};
 use crate::settings::PLATFORM;
@@ -16,7 +19,7 @@ use crate::state::{self, Handle, Handles};
 struct Running<'a> {
     context: &'a Context,
     /// What the kernel has been given, kept alive until it returns.
-    touched: RefCell<Vec<Arc<Region>>>,
+    touched: RefCell<BTreeMap<*const Region, Arc<Region>>>,
 }
 
 extern "C" fn resolve(launch: &Launch, address: u64, len: usize, write: bool) -> *mut u8 {
@@ -33,40 +36,71 @@ extern "C" fn resolve(launch: &Launch, address: u64, len: usize, write: bool) ->
         .filter(|_| is_reachable && region.check_mapped().is_ok());
     if bytes.is_some() {
         region.note_access(address, len, Place::Gpu(running.context.gpu), write);
-        running.touched.borrow_mut().push(region);
+        let mut touched = running.touched.borrow_mut();
+        touched.entry(Arc::as_ptr(&region)).or_insert(region);
     }
     bytes.unwrap_or(0) as *mut u8
 }
 
-fn run(kernel: HostKernel, context: &Context, blocks: u64, arguments: &[u8]) -> Result {
+extern "C" fn find(address: u64) -> Found {
+    let (address, memory) = (address as usize, &state::lock().memory);
+    // An empty view may point just past the end of its allocation.
+    let before = || memory.find(address.checked_sub(1)?);
+    match memory.find(address).or_else(before) {
+        None => Found::Nothing,
+        Some(it) if it.memory == Memory::Device => Found::Device(it.start + it.len - address),
+        Some(_) => Found::HostVisible,
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+}
+
+fn run(
+    name: &str,
+    kernel: HostKernel,
+    context: &Context,
+    shape: Shape,
+    arguments: &[u8],
+) -> Result {
     let running = Running {
         context,
         touched: RefCell::default(),
     };
-    Error::check(kernel(&Launch {
-        blocks,
+    let launch = Launch {
+        name: Text::new(name),
+        grid: shape.grid,
+        block: shape.block,
+        shared_bytes: shape.shared_bytes,
         arguments: arguments.as_ptr(),
         argument_bytes: arguments.len(),
         resolve,
+        find,
         private: (&raw const running).cast(),
-    }))
+    };
+    // A driver call could wait for this very kernel, so it is refused as in a stream callback.
+    IN_CALLBACK.set(true);
+    // SAFETY: the data was registered with the function, and the arguments are those declared.
+    let code = unsafe { (kernel.run)(kernel.data, &launch) };
+    IN_CALLBACK.set(false);
+    Error::check(code)
 }
 
 /// cuheap's own kernel: block `i` copies the piece that entry `i` of a table describes.
-pub(super) extern "C" fn copy_pieces(launch: &Launch) -> u32 {
+pub(super) extern "C" fn copy_pieces(_: usize, launch: &Launch) -> u32 {
     let find = |address, len, write| {
         let bytes = resolve(launch, address, len, write);
         require(!bytes.is_null(), Error::ILLEGAL_ADDRESS).map(|()| bytes)
     };
     let copy_all = || {
-        require(
-            launch.argument_bytes == size_of::<u64>(),
-            Error::LAUNCH_FAILED,
-        )?;
-        // SAFETY: the size was just checked.
+        // SAFETY: a launch has the parameters that its closure declares.
         let table = unsafe { launch.arguments.cast::<u64>().read_unaligned() };
         require(table.is_multiple_of(8), Error::MISALIGNED_ADDRESS)?;
-        let blocks = launch.blocks as usize;
+        let blocks: usize = launch.grid.iter().map(|&size| size as usize).product();
         let table = find(table, blocks * size_of::<[u64; 3]>(), false)?.cast::<[u64; 3]>();
         // Blocks run in no promised order, so take the one least expected.
         for block in (0..blocks).rev() {
@@ -84,8 +118,7 @@ pub(super) extern "C" fn copy_pieces(launch: &Launch) -> u32 {
     code_of(copy_all())
 }
 
-/// The number of blocks, if the GPU accepts the shape.
-fn check_shape(grid: [u32; 3], block: [u32; 3]) -> Result<u64> {
+fn check_shape(Shape { grid, block, .. }: Shape) -> Result {
     let within = |sizes: [u32; 3], limits: [u32; 3]| {
         sizes
             .iter()
@@ -96,8 +129,7 @@ fn check_shape(grid: [u32; 3], block: [u32; 3]) -> Result<u64> {
     require(
         fits && block.iter().product::<u32>() <= 1024,
         Error::INVALID_VALUE,
-    )?;
-    Ok(grid.into_iter().map(u64::from).product())
+    )
 }
 
 driver_calls! {
@@ -109,7 +141,7 @@ driver_calls! {
         block_x: u32,
         block_y: u32,
         block_z: u32,
-        _shared_bytes: u32,
+        shared_bytes: u32,
         stream: Handle,
         parameters: *const *const u8,
         extra: usize,
@@ -120,15 +152,18 @@ driver_calls! {
         let function = driver.functions.find(function)?.clone();
         let context = driver.streams[&key].context.clone();
         require(function.context == context.handle, Error::INVALID_HANDLE)?;
-        let blocks = check_shape([grid_x, grid_y, grid_z], [block_x, block_y, block_z])?;
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let shape = Shape { grid, block, shared_bytes };
+        check_shape(shape)?;
+        let closure = closure::for_launch(&function.name, function.parameters.as_deref())?;
         require(extra == 0, Error::NOT_SUPPORTED)?;
         require(
-            function.parameters.is_empty() || !parameters.is_null(),
+            closure.parameters.is_empty() || !parameters.is_null(),
             Error::INVALID_VALUE,
         )?;
 
         let (mut arguments, mut regions) = (Vec::new(), Vec::new());
-        for (index, &Parameter { size, .. }) in function.parameters.iter().enumerate() {
+        for (index, &Parameter { size, .. }) in closure.parameters.iter().enumerate() {
             // SAFETY: the caller gives a pointer to a value for each of the kernel's parameters.
             let value = unsafe { std::slice::from_raw_parts(*parameters.add(index), size) };
             arguments.extend_from_slice(value);
@@ -137,7 +172,7 @@ driver_calls! {
             }
         }
         let op = Op::new(regions, move || {
-            run(function.kernel, &context, blocks, &arguments)
+            run(&function.name, closure.kernel, &context, shape, &arguments)
         });
         driver.submit(key, op.into_kernel()).map(drop)
     }

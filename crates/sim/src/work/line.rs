@@ -1,11 +1,11 @@
 //! A line of jobs that a thread of its own runs in order, and late.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Condvar};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use crate::sync::{Mutex, MutexGuard, locked};
 
 /// How long a job is held back if nobody asks after it. Code that forgets to wait loses the race,
 /// and code that waits pays nothing.
@@ -67,23 +67,25 @@ impl Line {
         let mut backlog = self.backlog.lock();
         loop {
             let wanted = backlog.wanted > self.finished.load(SeqCst);
-            let ready = backlog
-                .jobs
-                .pop_front_if(|(due, _)| wanted || *due <= Instant::now());
-            if let Some((_, job)) = ready {
-                MutexGuard::unlocked(&mut backlog, job);
+            let Some(&(due, _)) = backlog.jobs.front() else {
+                let is_idle = |backlog: &mut Backlog| backlog.jobs.is_empty();
+                let woken = (self.to_worker).wait_timeout_while(backlog, IDLE_THREAD_LIFE, is_idle);
+                backlog = locked(woken).0;
+                if backlog.jobs.is_empty() {
+                    backlog.has_thread = false;
+                    return;
+                }
+                continue;
+            };
+            let early = due.saturating_duration_since(Instant::now());
+            if !wanted && !early.is_zero() {
+                backlog = locked(self.to_worker.wait_timeout(backlog, early)).0;
+            } else if let Some((_, job)) = backlog.jobs.pop_front() {
+                drop(backlog);
+                job();
+                backlog = self.backlog.lock();
                 self.finished.fetch_add(1, SeqCst);
                 self.to_waiters.notify_all();
-            } else if let Some(&(due, _)) = backlog.jobs.front() {
-                self.to_worker.wait_until(&mut backlog, due);
-            } else if self
-                .to_worker
-                .wait_for(&mut backlog, IDLE_THREAD_LIFE)
-                .timed_out()
-                && backlog.jobs.is_empty()
-            {
-                backlog.has_thread = false;
-                return;
             }
         }
     }
@@ -125,9 +127,8 @@ impl Mark {
 
     pub fn wait(&self) {
         if !self.is_done() {
-            self.line
-                .to_waiters
-                .wait_while(&mut self.hurry(), |_| !self.is_done());
+            let waiters = &self.line.to_waiters;
+            drop(waiters.wait_while(self.hurry(), |_| !self.is_done()));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod callback;
 mod capture;
+mod closure;
 mod copy;
 mod end;
 mod event;
@@ -12,8 +13,9 @@ mod op;
 mod stream;
 
 pub use capture::Capture;
+pub use closure::register_kernel;
 pub use event::Event;
 pub use line::Mark;
-pub use module::{Function, Module, register_kernel};
+pub use module::{Function, Module};
 pub use op::Op;
 pub use stream::{GREATEST_PRIORITY, Stream};

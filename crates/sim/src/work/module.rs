@@ -2,47 +2,69 @@
 //! host functions registered under those names.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char};
-use std::sync::LazyLock;
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::kernel::copy_pieces;
-use crate::abi::HostKernel;
+use super::closure;
+use crate::abi::{Sort, UNCOMPILED};
 use crate::entry::Out;
 use crate::error::{Error, Result, require};
 use crate::state::{self, Handle, Handles};
 
-static KERNELS: LazyLock<Mutex<BTreeMap<String, HostKernel>>> =
-    LazyLock::new(|| Mutex::new([("cuheap_copy_pieces".into(), copy_pieces as HostKernel)].into()));
+/// How a cubin and a fat binary begin.
+const BINARY_MARKS: [[u8; 4]; 2] = [*b"\x7fELF", 0xBA55_ED50u32.to_le_bytes()];
 
-pub fn register_kernel(name: &str, kernel: HostKernel) {
-    KERNELS.lock().insert(name.into(), kernel);
-}
+/// The parameters of each kernel.
+type Entries = BTreeMap<String, Arc<[Parameter]>>;
 
 pub struct Module {
     pub context: Handle,
-    /// The parameters of each kernel.
-    entries: BTreeMap<String, Vec<Parameter>>,
+    /// `None` where there is no PTX to read. Any name is then a kernel, with its closure's parameters.
+    entries: Option<Entries>,
 }
 
 #[derive(Clone)]
 pub struct Function {
     pub context: Handle,
     module: Handle,
-    pub(super) parameters: Vec<Parameter>,
-    pub(super) kernel: HostKernel,
+    pub(super) name: Arc<str>,
+    pub(super) parameters: Option<Arc<[Parameter]>>,
 }
 
-/// Where a parameter lies among a kernel's arguments.
-#[derive(Clone, Copy)]
+/// A parameter's type, and where it lies among a kernel's arguments.
 pub(super) struct Parameter {
     offset: usize,
     pub(super) size: usize,
+    sort: Sort,
+    pub(super) type_name: String,
 }
 
-/// Reads `.param .u64 name` or `.param .align 8 .b8 name[24]`, which comes after `used` bytes.
-fn parse_parameter(declaration: &str, used: usize) -> Option<Parameter> {
+impl Parameter {
+    pub(super) fn after(
+        earlier: &[Self],
+        size: usize,
+        alignment: usize,
+        sort: Sort,
+        type_name: &str,
+    ) -> Self {
+        let used = earlier.last().map_or(0, |last| last.offset + last.size);
+        Self {
+            offset: used.next_multiple_of(alignment.max(1)),
+            size,
+            sort,
+            type_name: type_name.into(),
+        }
+    }
+
+    pub(super) fn suits(&self, other: &Self) -> bool {
+        let sorts = [self.sort, other.sort];
+        self.size == other.size && (self.sort == other.sort || sorts.contains(&Sort::Bytes))
+    }
+}
+
+/// Reads `.param .u64 name` or `.param .align 8 .b8 name[24]`, which comes after `earlier`.
+fn parse_parameter(declaration: &str, earlier: &[Parameter]) -> Option<Parameter> {
     let words: Vec<_> = declaration.split_whitespace().collect();
     // An alignment after the type is that of what a pointer points to.
     let (alignment, element) = match words[..] {
@@ -56,13 +78,17 @@ fn parse_parameter(declaration: &str, used: usize) -> Option<Parameter> {
         Some((_, rest)) => rest.split_once(']')?.0.parse().ok()?,
         None => 1,
     };
-    Some(Parameter {
-        offset: used.checked_next_multiple_of(alignment.unwrap_or(element_size))?,
-        size: element_size * count,
-    })
+    let (sort, type_name) = match element.as_bytes()[1] {
+        _ if count != 1 => (Sort::Bytes, format!("{element}[{count}]")),
+        b'b' => (Sort::Bytes, element.into()),
+        b'f' => (Sort::Float, element.into()),
+        _ => (Sort::Integer, element.into()),
+    };
+    let (size, alignment) = (element_size * count, alignment.unwrap_or(element_size));
+    Some(Parameter::after(earlier, size, alignment, sort, &type_name))
 }
 
-fn parse_entries(ptx: &str) -> Option<BTreeMap<String, Vec<Parameter>>> {
+fn parse_entries(ptx: &str) -> Option<Entries> {
     let code: Vec<_> = ptx
         .lines()
         .filter_map(|line| line.split("//").next())
@@ -74,31 +100,42 @@ fn parse_entries(ptx: &str) -> Option<BTreeMap<String, Vec<Parameter>>> {
         let declarations = rest.split_once(')')?.0.split(',');
         let mut parameters = Vec::<Parameter>::new();
         for declaration in declarations.filter(|it| !it.trim().is_empty()) {
-            let used = parameters.last().map_or(0, |last| last.offset + last.size);
-            parameters.push(parse_parameter(declaration, used)?);
+            parameters.push(parse_parameter(declaration, &parameters)?);
         }
-        Some((name.trim().to_owned(), parameters))
+        Some((name.trim().to_owned(), parameters.into()))
     });
     entries.collect()
 }
 
 /// # Safety
 /// `text` is null or a C string.
-unsafe fn read_text(text: *const c_char) -> Result<String> {
+unsafe fn read_text<'a>(text: *const c_char) -> Result<&'a [u8]> {
     require(!text.is_null(), Error::INVALID_VALUE)?;
     // SAFETY: it is not null, so the caller has given a C string.
-    Ok(unsafe { CStr::from_ptr(text) }
-        .to_string_lossy()
-        .into_owned())
+    Ok(unsafe { CStr::from_ptr(text) }.to_bytes())
+}
+
+fn load(image: &[u8]) -> Result<Handle> {
+    let context = state::lock().current()?.handle;
+    let is_binary = BINARY_MARKS.iter().any(|mark| image.starts_with(mark));
+    let entries = match is_binary || image == UNCOMPILED.to_bytes() {
+        true => None,
+        false => Some(parse_entries(&String::from_utf8_lossy(image)).ok_or(Error::INVALID_PTX)?),
+    };
+    crate::context::drain(context);
+    Ok(state::lock().modules.add(Module { context, entries }))
 }
 
 driver_calls! {
     fn cuModuleLoadData(out: Out<Handle>, image: *const c_char) {
-        let context = state::lock().current()?.handle;
         // SAFETY: PTX is a C string, and a binary image has a zero in its header.
-        let entries = parse_entries(&unsafe { read_text(image) }?).ok_or(Error::INVALID_PTX)?;
-        crate::context::drain(context);
-        out.set(state::lock().modules.add(Module { context, entries }))
+        out.set(load(unsafe { read_text(image) }?)?)
+    }
+
+    fn cuModuleLoad(out: Out<Handle>, path: *const c_char) {
+        // SAFETY: the path is a C string.
+        let path = OsStr::from_bytes(unsafe { read_text(path) }?);
+        out.set(load(&std::fs::read(path).or(Err(Error::FILE_NOT_FOUND))?)?)
     }
 
     fn cuModuleUnload(module: Handle) {
@@ -112,26 +149,34 @@ driver_calls! {
 
     fn cuModuleGetFunction(out: Out<Handle>, module: Handle, name: *const c_char) {
         // SAFETY: the name is a C string.
-        let name = unsafe { read_text(name) }?;
+        let name = String::from_utf8_lossy(unsafe { read_text(name) }?);
         let mut driver = state::lock();
         let Module { context, entries } = driver.modules.find(module)?;
-        let parameters = entries.get(&name).ok_or(Error::NOT_FOUND)?.clone();
-        let Some(&kernel) = KERNELS.lock().get(&name) else {
-            eprintln!("simulated driver: no host function is registered for the kernel {name}");
-            return Err(Error::NOT_FOUND);
-        };
+        let find = |entries: &Entries| entries.get(&*name).cloned().ok_or(Error::NOT_FOUND);
         let function = Function {
             context: *context,
             module,
-            parameters,
-            kernel,
+            parameters: entries.as_ref().map(find).transpose()?,
+            name: name.into(),
         };
         out.set(driver.functions.add(function))
     }
 
+    // These two tune a kernel, and change no result.
+    fn cuFuncSetAttribute(function: Handle, _attribute: u32, _value: i32) {
+        state::lock().functions.find(function).map(drop)
+    }
+
+    fn cuFuncSetCacheConfig(function: Handle, _preference: u32) {
+        state::lock().functions.find(function).map(drop)
+    }
+
     fn cuFuncGetParamInfo(function: Handle, index: usize, offset: Out<usize>, size: Out<usize>) {
-        let mut driver = state::lock();
-        let parameters = &driver.functions.find(function)?.parameters;
+        let function = state::lock().functions.find(function)?.clone();
+        let closure = closure::find(&function.name);
+        let of_closure = closure.as_ref().map(|closure| &closure.parameters[..]);
+        let parameters = function.parameters.as_deref().or(of_closure);
+        let parameters = parameters.ok_or(Error::NOT_SUPPORTED)?;
         let parameter = parameters.get(index).ok_or(Error::INVALID_VALUE)?;
         // The size is optional.
         _ = size.set(parameter.size);

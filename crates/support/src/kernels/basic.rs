@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::host::Ptr;
+use cuheap_test::Ptr;
 
 /// What `checksum_u8` gives for these bytes. It depends on where each byte stands.
 pub fn checksum(bytes: &[u8]) -> u64 {
@@ -23,42 +23,40 @@ fn weighted_sum(len: usize, byte: impl Fn(usize) -> u8) -> u64 {
     sum
 }
 
-fn add(data: &[Cell<u32>], value: u32) {
+pub(super) fn add(data: &[Cell<u32>], value: u32) {
     for element in data {
         element.set(element.get().wrapping_add(value));
     }
 }
 
 kernels! {
-    "basic.ptx";
-
-    fn saxpy(gpu, n: u64, a: f32, x: Ptr<f32>, y: Ptr<f32>) {
-        for (x, y) in gpu.read(x, n)?.iter().zip(gpu.write(y, n)?) {
+    fn saxpy(n: u64, a: f32, x: Ptr<f32>, y: Ptr<f32>) {
+        for (x, y) in x.read(n).iter().zip(y.write(n)) {
             y.set(a.mul_add(x.get(), y.get()));
         }
     }
 
-    fn spin(_gpu, nanoseconds: u64) {
+    fn spin(nanoseconds: u64) {
         sleep(Duration::from_nanos(nanoseconds));
     }
 
-    fn fill_u32(gpu, n: u64, value: u32, out: Ptr<u32>) {
-        for element in gpu.write(out, n)? {
+    fn fill_u32(n: u64, value: u32, out: Ptr<u32>) {
+        for element in out.write(n) {
             element.set(value);
         }
     }
 
-    fn add_u32(gpu, n: u64, value: u32, data: Ptr<u32>) {
-        add(gpu.write(data, n)?, value);
+    fn add_u32(n: u64, value: u32, data: Ptr<u32>) {
+        add(data.write(n), value);
     }
 
-    fn slow_add_u32(gpu, nanoseconds: u64, n: u64, value: u32, data: Ptr<u32>) {
+    fn slow_add_u32(nanoseconds: u64, n: u64, value: u32, data: Ptr<u32>) {
         sleep(Duration::from_nanos(nanoseconds));
-        add(gpu.write(data, n)?, value);
+        add(data.write(n), value);
     }
 
-    fn checksum_u8(gpu, n: u64, data: Ptr<u8>, out: Ptr<u64>) {
-        let data = gpu.read(data, n)?;
-        gpu.write(out, 1)?[0].set(weighted_sum(data.len(), |index| data[index].get()));
+    fn checksum_u8(n: u64, data: Ptr<u8>, out: Ptr<u64>) {
+        let data = data.read(n);
+        out.write(1)[0].set(weighted_sum(data.len(), |index| data[index].get()));
     }
 }

@@ -24,94 +24,55 @@
 //! | `poisson_f64` | `side: u64, x: *const f64, y: *mut f64` | each cell of the square `y` is 4 times that of `x`, less its neighbours |
 //! | `axpby_f64` | `n: u64, a: f64, x: *const f64, b: f64, y: *mut f64` | `y = a.mul_add(x, b * y)` |
 //! | `dot_f64` | `n: u64, x: *const f64, y: *const f64, out: *mut f64` | `*out =` the dot product, added up in a fixed order |
-//! | `wait_for_flag` | `nanoseconds: u64, flag: *mut u32` | waits until the flag is set, and sets it when the time is up; see [`Gate`](crate::Gate) |
 //!
 //! To add a group, write `kernels/NAME.cu`, run `kernels/compile`, write `src/kernels/NAME.rs`
-//! after the pattern of `basic.rs`, and list it in `GROUPS`.
+//! after the pattern of `basic.rs`, and list it in `groups!`. A host function takes its pointers as
+//! `Ptr`s, since tests pass every sort of memory, and must not allocate, since the global allocator
+//! is the thing under test.
 
-#[macro_use]
-mod host;
+/// Defines these functions, and `register`, which gives each to the kernel of its name.
+macro_rules! kernels {
+    ($(fn $name:ident $parameters:tt $body:block)*) => {
+        $(fn $name $parameters $body)*
+
+        pub(super) fn register() {
+            $(cuheap_test::kernel(stringify!($name), $name);)*
+        }
+    };
+}
 
 mod basic;
 mod offload;
 mod ordering;
 mod solvers;
 
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Once};
 
-use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
-use cudarc::nvrtc::Ptx;
+use cudarc::driver::{CudaContext, CudaFunction};
+use cuheap_test::__private::{function, load_with_stalls};
+pub use cuheap_test::stall;
 
-use crate::abi::Controls;
 pub use basic::checksum;
-use host::Group;
 pub use offload::vec_layout;
 
-const GROUPS: &[Group] = &[
-    basic::GROUP,
-    offload::GROUP,
-    ordering::GROUP,
-    solvers::GROUP,
-];
-
-pub(crate) const ONE_THREAD: LaunchConfig = LaunchConfig {
-    grid_dim: (1, 1, 1),
-    block_dim: (1, 1, 1),
-    shared_mem_bytes: 0,
-};
-
-pub(crate) fn register_all(controls: &Controls) {
-    for (name, kernel) in GROUPS.iter().flat_map(|group| group.kernels) {
-        // SAFETY: `kernels!` ends each name with a zero.
-        unsafe { (controls.register_kernel)(name.as_ptr().cast(), *kernel) };
+pub(crate) fn register_all() {
+    macro_rules! groups {
+        ($($name:ident),*) => {
+            load_with_stalls(&[$(include_str!(concat!("../../kernels/", stringify!($name), ".ptx"))),*]);
+            $($name::register();)*
+        };
     }
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        groups!(basic, offload, ordering, solvers);
+    });
 }
 
-type Functions = HashMap<&'static str, CudaFunction>;
-
-fn load_all(context: &Arc<CudaContext>) -> Functions {
-    let mut functions = Functions::new();
-    for group in GROUPS {
-        let module = context
-            .load_module(Ptx::from_src(group.ptx))
-            .expect("the PTX loads");
-        for (name, _) in group.kernels {
-            let name = name.trim_end_matches('\0');
-            functions.insert(
-                name,
-                module.load_function(name).expect("the PTX is up to date"),
-            );
-        }
-    }
-    functions
-}
-
-/// The kernel with this name. The first call for a context loads all kernels, since loading one
-/// later could wait for running work, and keeps the context alive for good.
+/// The kernel with this name. The first call or stall for a context loads all kernels, since loading
+/// one later could wait for running work, and keeps the context alive for good.
+#[track_caller]
 pub fn load(context: &Arc<CudaContext>, name: &str) -> CudaFunction {
-    static LOADED: LazyLock<Mutex<HashMap<usize, Functions>>> = LazyLock::new(Mutex::default);
-    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-    let functions = loaded
-        .entry(context.cu_ctx().addr())
-        .or_insert_with(|| load_all(context));
-    functions
-        .get(name)
-        .unwrap_or_else(|| panic!("there is no kernel named {name}"))
-        .clone()
-}
-
-/// Keeps a stream busy for this long, and returns at once.
-pub fn stall(stream: &CudaStream, time: Duration) {
-    let spin = load(stream.context(), "spin");
-    let nanoseconds = time.as_nanos() as u64;
-    // SAFETY: `spin` takes one `u64` and touches no memory.
-    unsafe {
-        stream
-            .launch_builder(&spin)
-            .arg(&nanoseconds)
-            .launch(ONE_THREAD)
-    }
-    .expect("spin launches");
+    // For a program that has `cuheap_test::init!` in place of this crate's.
+    register_all();
+    function(context, name)
 }

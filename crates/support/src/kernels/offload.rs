@@ -1,11 +1,9 @@
 //! The host forms of `kernels/offload.cu`.
 
-use std::cell::Cell;
 use std::ops::Add;
 
-use bytemuck::Pod;
-
-use super::host::{Gpu, Ptr, Trap};
+use bytemuck::{Pod, Zeroable};
+use cuheap_test::{Ptr, ReadOnly};
 
 /// The size of a `Vec<f32>` and the places of its pointer and length, in words. Rust does not fix
 /// them, so a kernel that follows a `Vec` has to be told.
@@ -23,63 +21,67 @@ pub fn vec_layout() -> [u64; 3] {
     [3, place(sample.as_ptr().addr()), place(sample.len())]
 }
 
-fn at<T: Pod>(address: u64) -> Ptr<T> {
-    bytemuck::cast(address)
+/// A pointer to anything, which the helpers below offset by bytes.
+type Raw<'k> = Ptr<'k, u8>;
+
+/// A `float4`, which the GPU needs aligned.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(16))]
+struct Float4([f32; 4]);
+
+fn field<'k, T: Pod>(base: Raw<'k>, offset: u64) -> Ptr<'k, T> {
+    base.at(base.address() + offset)
 }
 
-fn load<T: Pod>(gpu: &Gpu, address: u64) -> Result<T, Trap> {
-    Ok(gpu.read(at(address), 1)?[0].get())
+fn load<T: Pod>(base: Raw, offset: u64) -> T {
+    field(base, offset).read(1)[0].get()
 }
 
-/// The addresses of the elements, of `size` bytes each, of the `Slice` at `address`.
-fn elements(gpu: &Gpu, address: u64, size: u64) -> Result<impl Iterator<Item = u64>, Trap> {
-    let [data, len]: [u64; 2] = load(gpu, address)?;
-    Ok((0..len).map(move |index| data + index * size))
+/// The pointer and the length of the `Slice` at this offset.
+fn slice<'k, T: Pod>(base: Raw<'k>, offset: u64) -> (Ptr<'k, T>, u64) {
+    let [data, len]: [u64; 2] = load(base, offset);
+    (base.at(data), len)
 }
 
-/// Adds `value` to the `len` numbers at `address`.
-fn add<T: Pod + Add<Output = T>>(
-    gpu: &Gpu,
-    [address, len]: [u64; 2],
-    value: T,
-) -> Result<(), Trap> {
-    for number in gpu.write(at::<T>(address), len)? {
+/// The elements, of `size` bytes each, of the `Slice` at this offset.
+fn elements(base: Raw<'_>, offset: u64, size: u64) -> impl Iterator<Item = Raw<'_>> {
+    let (data, len) = slice(base, offset);
+    (0..len).map(move |index| field(data, index * size))
+}
+
+fn add<T: Pod + Add<Output = T>>((data, len): (Ptr<T>, u64), value: T) {
+    for number in data.write(len) {
         number.set(number.get() + value);
     }
-    Ok(())
 }
 
-/// Adds 1 to the `len` of `float4` at `address`.
-fn increment_vectors(gpu: &Gpu, [address, len]: [u64; 2]) -> Result<(), Trap> {
-    match address.is_multiple_of(16) {
-        true => add(gpu, [address, 4 * len], 1.0f32),
-        false => Err(Trap::MisalignedAddress),
+fn increment_vectors((data, len): (Ptr<Float4>, u64)) {
+    for vector in data.write(len) {
+        vector.set(Float4(vector.get().0.map(|number| number + 1.0)));
     }
 }
 
 kernels! {
-    "offload.ptx";
-
-    fn sum_powers_i32(gpu, n: u64, power: u32, data: Ptr<i32>, out: Ptr<i64>) {
-        let terms = gpu.read(data, n)?.iter().map(|term| i64::from(term.get()).pow(power));
-        gpu.write(out, 1)?[0].set(terms.sum());
+    fn sum_powers_i32(n: u64, power: u32, data: Ptr<i32>, out: Ptr<i64>) {
+        let terms = data.read(n).iter().map(|term| i64::from(term.get()).pow(power));
+        out.write(1)[0].set(terms.sum());
     }
 
-    fn add_f32(gpu, n: u64, value: f32, data: Ptr<f32>) {
-        for element in gpu.write(data, n)? {
+    fn add_f32(n: u64, value: f32, data: Ptr<f32>) {
+        for element in data.write(n) {
             element.set(element.get() + value);
         }
     }
 
-    fn multiply_add_f32(gpu, n: u64, b: Ptr<f32>, c: Ptr<f32>, a: Ptr<f32>) {
-        let factors = gpu.read(b, n)?.iter().zip(gpu.read(c, n)?);
-        for ((b, c), a) in factors.zip(gpu.write(a, n)?) {
+    fn multiply_add_f32(n: u64, b: Ptr<f32>, c: Ptr<f32>, a: Ptr<f32>) {
+        let factors = b.read(n).iter().zip(c.read(n));
+        for ((b, c), a) in factors.zip(a.write(n)) {
             a.set(c.get().mul_add(b.get(), a.get()));
         }
     }
 
-    fn jacobi_f64(gpu, rows: u64, columns: u64, old: Ptr<f64>, new: Ptr<f64>) {
-        let (old, new) = (gpu.read(old, rows * columns)?, gpu.write(new, rows * columns)?);
+    fn jacobi_f64(rows: u64, columns: u64, old: Ptr<f64>, new: Ptr<f64>) {
+        let (old, new) = (old.read(rows * columns), new.write(rows * columns));
         let (rows, columns) = (rows as usize, columns as usize);
         let inner_cells = |row| row * columns + 1..(row + 1) * columns - 1;
         for i in (1..rows.saturating_sub(1)).flat_map(inner_cells) {
@@ -88,64 +90,64 @@ kernels! {
         }
     }
 
-    fn sum_rows_f32(gpu, n: u64, layout: [u64; 3], rows: Ptr<u64>, sums: Ptr<f32>) {
+    fn sum_rows_f32(n: u64, layout: [u64; 3], rows: Ptr<u64>, sums: Ptr<f32>) {
         let [words, pointer, len] = layout.map(|word| word as usize);
-        let rows = gpu.read(rows, n * words as u64)?.chunks(words);
-        for (row, sum) in rows.zip(gpu.write(sums, n)?) {
-            let elements: Ptr<f32> = bytemuck::cast(row[pointer].get());
-            sum.set(gpu.read(elements, row[len].get())?.iter().map(Cell::get).sum());
+        let rows = rows.read(n * words as u64).chunks(words);
+        for (row, sum) in rows.zip(sums.write(n)) {
+            let elements = sums.at::<f32>(row[pointer].get());
+            sum.set(elements.read(row[len].get()).iter().map(ReadOnly::get).sum());
         }
     }
 
-    fn sum_nested_f32(gpu, rows: u64, sums: Ptr<f32>) {
-        let [data, len]: [u64; 2] = load(gpu, rows)?;
-        for (row, sum) in gpu.read(at::<[u64; 2]>(data), len)?.iter().zip(gpu.write(sums, len)?) {
-            let [data, len] = row.get();
-            sum.set(gpu.read(at::<f32>(data), len)?.iter().fold(0.0, |sum, term| sum + term.get()));
+    fn sum_nested_f32(rows: Raw, sums: Ptr<f32>) {
+        let (_, len) = slice::<u8>(rows, 0);
+        for (row, sum) in elements(rows, 0, 16).zip(sums.write(len)) {
+            let (data, len) = slice::<f32>(row, 0);
+            sum.set(data.read(len).iter().fold(0.0, |sum, term| sum + term.get()));
         }
     }
 
-    fn add_to_rows_u32(gpu, n: u64, value: u32, rows: Ptr<[u64; 2]>) {
-        for row in gpu.read(rows, n)? {
-            add(gpu, row.get(), value)?;
+    fn add_to_rows_u32(n: u64, value: u32, rows: Raw) {
+        for row in 0..n {
+            add(slice(rows, 16 * row), value);
         }
     }
 
-    fn heat_patches(gpu, mesh: u64) {
-        let dt: f32 = load(gpu, mesh)?;
-        for patch in elements(gpu, mesh + 8, 24)? {
-            let (power, [data, len]): (f32, [u64; 2]) = (load(gpu, patch + 4)?, load(gpu, patch + 8)?);
-            for cell in gpu.write(at::<f32>(data), len)? {
+    fn heat_patches(mesh: Raw) {
+        let dt: f32 = load(mesh, 0);
+        for patch in elements(mesh, 8, 24) {
+            let (power, (data, len)) = (load::<f32>(patch, 4), slice(patch, 8));
+            for cell in data.write(len) {
                 cell.set(power.mul_add(dt, cell.get()));
             }
-            add(gpu, [patch, 1], 1u32)?;
+            add((field(patch, 0), 1), 1u32);
         }
     }
 
-    fn add_three_levels_u32(gpu, value: u32, planes: u64) {
-        let ruin = |slice| gpu.write(at(slice), 1).map(|slice| slice[0].set([8, u64::MAX]));
-        for plane in elements(gpu, planes, 16)? {
-            for row in elements(gpu, plane, 16)? {
-                add(gpu, load(gpu, row)?, value)?;
-                ruin(row)?;
+    fn add_three_levels_u32(value: u32, planes: Raw) {
+        let ruin = |slice| field(slice, 0).write(1)[0].set([8, u64::MAX]);
+        for plane in elements(planes, 0, 16) {
+            for row in elements(plane, 0, 16) {
+                add(slice(row, 0), value);
+                ruin(row);
             }
-            ruin(plane)?;
+            ruin(plane);
         }
     }
 
-    fn increment_padded(gpu, all: u64) {
-        for it in elements(gpu, all, 112)? {
+    fn increment_padded(all: Raw) {
+        for it in elements(all, 0, 112) {
             for offset in [0, 24, 32, 36, 104] {
-                add(gpu, [it + offset, 1], 1u8)?;
+                add((field(it, offset), 1), 1u8);
             }
-            add(gpu, [it + 8, 1], 1.0f64)?;
-            add(gpu, [it + 16, 1], 1u16)?;
-            add(gpu, [it + 20, 1], 1u32)?;
-            add(gpu, [it + 28, 1], 1u32)?;
-            add(gpu, load(gpu, it + 40)?, 1u8)?;
-            increment_vectors(gpu, [it + 64, 1])?;
-            increment_vectors(gpu, load(gpu, it + 80)?)?;
-            add(gpu, [load(gpu, it + 96)?, 1], 1u64)?;
+            add((field(it, 8), 1), 1.0f64);
+            add((field(it, 16), 1), 1u16);
+            add((field(it, 20), 1), 1u32);
+            add((field(it, 28), 1), 1u32);
+            add(slice(it, 40), 1u8);
+            increment_vectors((field(it, 64), 1));
+            increment_vectors(slice(it, 80));
+            add((it.at(load(it, 96)), 1), 1u64);
         }
     }
 }

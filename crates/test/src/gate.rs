@@ -1,18 +1,84 @@
-//! A stall that the test ends itself.
+//! Ways to keep a stream busy, on a GPU and on the simulator alike.
 
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use cudarc::driver::{CudaContext, CudaStream, PushKernelArg, result, sys};
+use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg, result, sys};
 
-use crate::kernels;
+use crate::modules::function;
+use crate::{Ptr, kernel};
+
+const STALL: &str = "cuheap_test_stall";
+const GATE: &str = "cuheap_test_gate";
+
+const ONE_THREAD: LaunchConfig = LaunchConfig {
+    grid_dim: (1, 1, 1),
+    block_dim: (1, 1, 1),
+    shared_mem_bytes: 0,
+};
+
+/// The closures for `kernels/stalls.cu`.
+pub(crate) fn register() {
+    kernel(STALL, |nanoseconds: u64| {
+        sleep(Duration::from_nanos(nanoseconds))
+    });
+    kernel(GATE, |nanoseconds: u64, flag: Ptr<u32>| {
+        // SAFETY: `write` has checked that the word is live and aligned, and the host only uses it
+        // as an atomic.
+        let flag = unsafe { AtomicU32::from_ptr(flag.write(1)[0].as_ptr()) };
+        let deadline = Instant::now() + Duration::from_nanos(nanoseconds);
+        while flag.load(SeqCst) == 0 && Instant::now() < deadline {
+            sleep(Duration::from_micros(300));
+        }
+        flag.store(1, SeqCst);
+    });
+}
+
+/// Loads the kernels behind [`stall`] and [`Gate`], and keeps the context alive for good.
+///
+/// Their first use in a context does this too. But loading a module waits for running kernels, so call
+/// this first if other work will be running by then. For the same reason, load your own modules before
+/// a stall.
+///
+/// # Panics
+///
+/// If the context cannot load a module.
+pub fn prepare_stalls(context: &Arc<CudaContext>) {
+    function(context, STALL);
+}
+
+/// Keeps a stream busy for this long, and returns at once. Code that forgets to wait for that stream
+/// then loses its race every time.
+///
+/// # Panics
+///
+/// If the launch fails.
+pub fn stall(stream: &CudaStream, time: Duration) {
+    let (kernel, nanoseconds) = (function(stream.context(), STALL), time.as_nanos() as u64);
+    let mut launch = stream.launch_builder(&kernel);
+    launch.arg(&nanoseconds);
+    // SAFETY: the kernel takes one `u64` and touches no memory.
+    unsafe { launch.launch(ONE_THREAD) }.expect("the stall's kernel launches");
+}
 
 /// Keeps streams busy until it is dropped.
 ///
 /// A call that waits for such a stream would never return, so a gate also opens by itself after
 /// a time. A gate that is still shut after a call thus shows that the call did not wait for it,
 /// with no clock in the test.
+///
+/// ```
+/// cuheap_test::init!();
+///
+/// let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+/// let mut buffer = stream.alloc_zeros::<f32>(1024)?;
+/// let gate = cuheap_test::Gate::on(&stream);
+/// stream.memset_zeros(&mut buffer)?;
+/// assert!(gate.is_shut(), "the call waited for its stream");
+/// # Ok::<(), cudarc::driver::DriverError>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping a gate opens it"]
 pub struct Gate {
@@ -48,12 +114,12 @@ impl Gate {
 
     /// Queues a kernel that runs until the gate opens.
     pub fn hold(&self, stream: &CudaStream) {
-        let kernel = kernels::load(stream.context(), "wait_for_flag");
+        let kernel = function(stream.context(), GATE);
         let (patience, flag) = (self.patience.as_nanos() as u64, self.flag.as_ptr() as u64);
         let mut launch = stream.launch_builder(&kernel);
         launch.arg(&patience).arg(&flag);
         // SAFETY: the kernel takes a time and a pinned word, and this word is never freed.
-        unsafe { launch.launch(kernels::ONE_THREAD) }.expect("wait_for_flag launches");
+        unsafe { launch.launch(ONE_THREAD) }.expect("the gate's kernel launches");
     }
 
     /// Whether its streams are still held. It makes no driver call, so it is safe in a capture.
@@ -71,7 +137,7 @@ impl Drop for Gate {
 fn pin_flags(context: &Arc<CudaContext>) -> &'static [AtomicU32] {
     const COUNT: usize = 1 << 18;
     // The memory would go with its context, which loading the kernels keeps alive for good.
-    kernels::load(context, "wait_for_flag");
+    prepare_stalls(context);
     context.bind_to_thread().expect("the context is healthy");
     let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
     // SAFETY: the block is new, aligned, large enough, zeroed before it is read, and never freed.

@@ -1,22 +1,62 @@
 //! Controls and counters of the simulator. Each panics where it is not loaded.
 //!
 //! All of them concern the whole process, so a test that sets or counts anything belongs in
-//! [`isolated`](crate::isolated). A call's name without its `_v2` stands for all its versions.
+//! [`simulated`](crate::simulated). A call's name without its `_v2` stands for all its versions. A name
+//! that the simulator lacks is a panic, and so is a code that is not an error in cudarc's `CUresult`.
+//!
+//! ```
+//! use cuheap_test::sim::{self, Memory};
+//!
+//! cuheap_test::init!();
+//!
+//! cuheap_test::simulated(|| {
+//!     let stream = cudarc::driver::CudaContext::new(0).unwrap().default_stream();
+//!     let fault = sim::fail_nth_call_to("cuMemcpyHtoDAsync", 1, 999);
+//!     assert!(stream.clone_htod(&[1u8, 2, 3]).is_err());
+//!     assert!(fault.fired().is_some());
+//!     assert_eq!(sim::usage(Memory::Device).live, 0, "the failed upload leaked");
+//! });
+//! ```
 
 use std::ffi::{CStr, CString};
 use std::time::Duration;
 
-pub use crate::abi::{Advice, Memory, Migrations, Place, Prefetch, Usage};
-use crate::abi::{Controls, Page, Setting};
+pub use cuheap_sim::abi::{Advice, Memory, Migrations, Place, Prefetch, Usage};
+use cuheap_sim::abi::{Controls, Page, Setting};
+
+use crate::loader;
 
 fn controls() -> &'static Controls {
-    crate::loader::CONTROLS
-        .get()
-        .expect("the simulator is not loaded: check on_simulator() first")
+    loader::assert_chosen();
+    loader::controls().expect("this process is not on the simulator: use `cuheap_test::simulated`")
 }
 
+/// A misspelt name would be counted as never called, and never fail.
 fn c_name(name: &str) -> CString {
+    assert!(
+        loader::is_simulated(name),
+        "the simulator has no call named {name:?}"
+    );
     CString::new(name).expect("a driver call's name has no zero byte")
+}
+
+/// cudarc takes a result as an enum, so a code that its bindings lack would be undefined behaviour.
+fn check_code(code: u32) {
+    let since = match code {
+        1..=8 | 34 | 100..=102 | 200..=202 | 205..=224 | 300..=304 | 400 | 401 | 500 | 600 => 11040,
+        700..=705 | 708..=720 | 800..=809 | 900..=911 | 999 => 11040,
+        46 => 11070,
+        810 | 912 => 11080,
+        811 | 812 => 12000,
+        225 => 12010,
+        402 => 12030,
+        913..=915 => 12040,
+        226 | 721 | 916 => 12080,
+        36 => 13000,
+        _ => u32::MAX,
+    };
+    let is_known = since <= cudarc::driver::sys::CUDA_VERSION;
+    assert!(is_known, "{code} is not an error code that cudarc knows");
 }
 
 /// Gives each GPU this much memory.
@@ -48,14 +88,13 @@ pub fn set_call_delay(longest: Duration) {
 
 /// A failure that is waiting for its call. There is one at a time, and dropping it disarms it.
 #[must_use = "dropping a fault disarms it"]
+#[derive(Debug)]
 pub struct Fault(());
 
 impl Fault {
     fn arm(name: Option<&CStr>, nth: u64, code: u32) -> Self {
-        assert!(
-            nth > 0 && code > 0,
-            "calls count from 1, and code 0 is success"
-        );
+        assert!(nth > 0, "calls count from 1");
+        check_code(code);
         // SAFETY: the name is null or a C string.
         unsafe { (controls().fail_call)(name.map_or(std::ptr::null(), CStr::as_ptr), nth, code) };
         Self(())
@@ -89,6 +128,7 @@ pub fn fail_nth_call_to(name: &str, nth: u64, code: u32) -> Fault {
 
 /// A call that keeps failing until this is dropped.
 #[must_use = "dropping a refusal ends it"]
+#[derive(Debug)]
 pub struct Refusal(CString);
 
 impl Drop for Refusal {
@@ -101,7 +141,7 @@ impl Drop for Refusal {
 /// Makes every call with this name do nothing and return `code`, as `CUHEAP_SIM_REFUSE` does from
 /// the start. Any number of calls may be refused at once.
 pub fn refuse(name: &str, code: u32) -> Refusal {
-    assert!(code > 0, "code 0 is success");
+    check_code(code);
     let name = c_name(name);
     // SAFETY: the name is a C string.
     unsafe { (controls().refuse)(name.as_ptr(), code) };

@@ -2,17 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use crate::{SKIPPED, managed_allowed, on_simulator, report, skip};
-
 /// Tells a child which call's body to run.
 const CHOSEN_CALL: &str = "CUHEAP_TEST_CALL";
 /// A child prints it on reaching that body.
 const BODY_STARTS: &str = "\n--- isolated body ---\n";
+const SKIPPED: &str = "SKIPPED ";
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 
 /// How a child ended, and what it printed.
@@ -26,30 +26,15 @@ pub struct Outcome {
     pub stderr: String,
 }
 
-/// Runs `body` in a child process with these variables added, and fails if the child does.
-///
-/// The child runs the calling `#[test]` alone, from its start, passes over its other isolated
-/// bodies, and exits after this one. So a test may call this many times, but from its own thread
-/// only, and should do little else.
-///
-/// On a GPU, it skips if a variable starts with `CUHEAP_SIM`, or if it would lift the ban on
-/// managed memory.
-///
-/// ```no_run
-/// for policy in ["plain", "pinned"] {
-///     cuheap_support::isolated(&[("CUHEAP_POLICY", policy)], || {
-///         assert_eq!(std::env::var("CUHEAP_POLICY").unwrap(), policy);
-///     });
-/// }
-/// ```
-#[track_caller]
-pub fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) {
-    if let Some(Outcome {
-        status,
-        stdout,
-        stderr,
-    }) = isolated_outcome(variables, body)
-    {
+impl Outcome {
+    /// Fails, and shows what the child printed, unless its body returned. `variables` name the child.
+    #[track_caller]
+    pub fn assert_success(&self, variables: &[(&str, &str)]) {
+        let Self {
+            status,
+            stdout,
+            stderr,
+        } = self;
         assert!(
             status.success(),
             "the child with {variables:?} ended with {status}\n{stdout}{stderr}"
@@ -57,13 +42,55 @@ pub fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) {
     }
 }
 
+/// Runs `body` in a child process with these variables added, and fails if the child does.
+///
+/// The child runs the calling `#[test]` alone, from its start, passes over its other isolated
+/// bodies, and exits after this one. So a test may call this many times, but from its own thread
+/// only, and should do little else.
+///
+/// A variable that starts with `CUHEAP_SIM_` puts the child on the simulator, even beside a GPU. A
+/// child that takes over three minutes is killed.
+///
+/// ```
+/// cuheap_test::init!();
+///
+/// cuheap_test::isolated(&[("CUHEAP_SIM_DEVICE_BYTES", "256M")], || {
+///     let stream = cudarc::driver::CudaContext::new(0).unwrap().default_stream();
+///     assert!(stream.alloc_zeros::<u8>(300 << 20).is_err());
+/// });
+/// ```
+#[track_caller]
+pub fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) {
+    if let Some(outcome) = isolated_outcome(variables, body) {
+        outcome.assert_success(variables);
+    }
+}
+
+/// Runs `body` on a simulator of its own, even beside a GPU. Other tests then neither disturb its counts
+/// nor meet its faults. It is [`isolated`] with `CUHEAP_SIM=1`.
+#[track_caller]
+pub fn simulated(body: impl FnOnce()) {
+    isolated(&[("CUHEAP_SIM", "1")], body);
+}
+
 /// Like [`isolated`], but leaves the verdict to the caller. It still fails if the child hangs or
 /// never reaches the body.
 ///
-/// `None` means that there is nothing to judge: the call was skipped, or this is the child of a
-/// later call, which the test must go on to.
+/// `None` means that there is nothing to judge: this is the child of a later call, which the test must
+/// go on to.
 #[track_caller]
 pub fn isolated_outcome(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<Outcome> {
+    isolated_unless(None, variables, body)
+}
+
+/// Like [`isolated_outcome`], but with a reason it skips. Only the parent decides that, as the child has
+/// other variables.
+#[track_caller]
+pub fn isolated_unless(
+    reason_to_skip: Option<&str>,
+    variables: &[(&str, &str)],
+    body: impl FnOnce(),
+) -> Option<Outcome> {
     let call = name_call(Location::caller());
     if let Ok(chosen) = std::env::var(CHOSEN_CALL) {
         if chosen == call {
@@ -76,7 +103,7 @@ pub fn isolated_outcome(variables: &[(&str, &str)], body: impl FnOnce()) -> Opti
         }
         return None;
     }
-    if let Some(why) = reason_to_skip(variables) {
+    if let Some(why) = reason_to_skip {
         skip(why);
         return None;
     }
@@ -99,14 +126,16 @@ fn name_call(place: &'static Location<'static>) -> String {
     })
 }
 
-fn reason_to_skip(variables: &[(&str, &str)]) -> Option<&'static str> {
-    variables.iter().find_map(|&(name, value)| match name {
-        _ if name.starts_with("CUHEAP_SIM") && !on_simulator() => Some("needs the simulator"),
-        "CUHEAP_MANAGED_LIMIT" if value != "0" && !managed_allowed() => {
-            Some("needs managed memory")
-        }
-        _ => None,
-    })
+/// Says that the calling test is skipped, past the harness's capture: `return skip("why")`.
+pub fn skip(why: &str) {
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or("test");
+    report(&format!("{SKIPPED}{test}: {why}"));
+}
+
+/// One write, so that the lines of parallel tests do not mix.
+fn report(line: &str) {
+    _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 #[track_caller]
@@ -114,7 +143,8 @@ fn run_child(call: &str, variables: &[(&str, &str)]) -> Outcome {
     let thread = std::thread::current();
     let test = thread
         .name()
-        .expect("the harness names a test's thread after the test");
+        .expect("call this from the test's own thread, whose name says which test to run");
+    let is_simulated = variables.iter().any(|it| it.0.starts_with("CUHEAP_SIM_"));
     let child = Command::new(std::env::current_exe().expect("the test binary has a path"))
         .args([
             test,
@@ -124,6 +154,7 @@ fn run_child(call: &str, variables: &[(&str, &str)]) -> Outcome {
             "--test-threads=1",
         ])
         .envs([(CHOSEN_CALL, call), ("CUHEAP_SIM_QUIET", "1")])
+        .envs(is_simulated.then_some(("CUHEAP_SIM", "1")))
         .envs(variables.iter().copied())
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
