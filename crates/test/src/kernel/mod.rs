@@ -45,6 +45,12 @@ const MOST_ARGUMENTS: usize = 20;
 /// });
 /// ```
 ///
+/// A slice lasts for one launch:
+///
+/// ```compile_fail
+/// cuheap_test::kernel("keep", |x: &'static [f32]| {});
+/// ```
+///
 /// A launch uses the closure that its own thread registered last under that name, or else the latest
 /// of any thread. So tests that run side by side may each have their own. A closure is never dropped.
 ///
