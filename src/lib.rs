@@ -1,6 +1,7 @@
 //! A memory allocator for CUDA programs, and copies at the speed of the link.
 //!
-//! ```no_run
+//! ```
+//! # cuheap_test::init!();
 //! use cuheap::{Heap, Kind, Pinned, Queue};
 //!
 //! #[global_allocator]

@@ -10,8 +10,10 @@ use super::Kind;
 pub(crate) enum Depth {
     /// The memory of dropped boxes whose work has ended.
     Finished,
-    /// Idle staging lanes, device pools and stale mirrors.
+    /// Idle staging lanes and stale mirrors.
     Caches,
+    /// Idle device memory, which is where the device memory of all those has gone.
+    Pools,
 }
 
 /// The memory that is wanted. `None` stands for any.
@@ -58,7 +60,7 @@ pub(crate) fn run(request: Request) -> usize {
         }
     }
     let (outer, mut freed) = (Outer(RUNNING.get()), 0usize);
-    for wanted in [Depth::Finished, Depth::Caches] {
+    for wanted in [Depth::Finished, Depth::Caches, Depth::Pools] {
         for (index, &(depth, reclaimer)) in RECLAIMERS.iter().map_while(OnceLock::get).enumerate() {
             let is_due = depth == wanted && depth <= request.depth && freed < request.bytes;
             if is_due && outer.0 & 1 << index == 0 {

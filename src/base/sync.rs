@@ -78,7 +78,7 @@ macro_rules! impl_word {
 }
 
 impl_word!(AtomicUsize, pause);
-#[cfg(loom)]
+#[cfg(test)]
 impl_word!(
     loom::sync::atomic::AtomicUsize,
     |_| loom::thread::yield_now()
@@ -223,7 +223,7 @@ impl<W: Word> Gate<W> {
     }
 }
 
-#[cfg(all(test, loom))]
+#[cfg(test)]
 mod tests {
     use loom::cell::UnsafeCell;
     use loom::sync::atomic::AtomicUsize;

@@ -63,9 +63,9 @@ impl<T: ?Sized + Contents> Device<T> {
     }
 
     /// Its device address, which the host must not dereference. The box does not know of work
-    /// that is queued on the bare address.
+    /// that is queued on the bare address, but a drop comes after all the work on the queue that made it.
     pub fn as_ptr(&self) -> *const T::Elem {
-        self.tracked().address as *const T::Elem
+        self.tracked().expose() as *const T::Elem
     }
 
     /// Waits for all the queued work that uses the box.
@@ -233,7 +233,7 @@ impl<T: Element> Device<[T]> {
 
 impl<T: ?Sized + Contents> fmt::Debug for Device<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (len, address, ordinal) = (self.len, self.as_ptr(), self.ordinal());
-        write!(f, "Device({len} elements at {address:p} on GPU {ordinal})")
+        let (len, address, ordinal) = (self.len, self.tracked().address, self.ordinal());
+        write!(f, "Device({len} elements at {address:#x} on GPU {ordinal})")
     }
 }

@@ -10,15 +10,9 @@ use crate::gpu::{Access, DeviceMemory, size_of_block};
 use crate::heap::{Charge, Pool, Scope};
 use crate::{Kind, Result};
 
-/// `size` bytes that nothing has written. A recycled block needs no driver call, not even one to make
-/// the context current.
-#[inline]
-fn allocate(queue: &Queue, size: usize) -> Result<DeviceMemory> {
-    let _own = Scope::for_own_state();
-    DeviceMemory::recycled(queue.home(), size).map_or_else(
-        || (queue.call()).and_then(|_call| DeviceMemory::fresh(queue.home(), size)),
-        Ok,
-    )
+fn allocate<T>(queue: &Queue, len: usize) -> Result<DeviceMemory> {
+    let _call = queue.call()?;
+    DeviceMemory::new::<T>(queue.home(), len)
 }
 
 impl<T: ?Sized + Contents> Device<T> {
@@ -79,13 +73,13 @@ impl<T: Element> Device<[T]> {
 
     fn try_in_pool(queue: &Queue, len: usize, pool: &Pool) -> Result<Self> {
         let size = pool.require(Kind::Device).and(size_of_block::<T>(len))?;
-        let block = pool.try_charge(size, || allocate(queue, size))?;
+        let block = pool.try_charge(size, || allocate::<T>(queue, len))?;
         Ok(Self::charged(block, len))
     }
 
     async fn in_pool(queue: &Queue, len: usize, pool: &Pool) -> Result<Self> {
         let size = pool.require(Kind::Device).and(size_of_block::<T>(len))?;
-        let block = pool.charge(size, || allocate(queue, size)).await?;
+        let block = pool.charge(size, || allocate::<T>(queue, len)).await?;
         Ok(Self::charged(block, len))
     }
 
@@ -106,11 +100,8 @@ impl<T: Pod> Device<[T]> {
     /// This is safe, because the host sees device memory only through copies, and any bytes are a
     /// `T`.
     pub fn unwritten(queue: &Queue, len: usize) -> Result<Self> {
-        let _own = Scope::for_own_state();
-        Ok(Self::owning(
-            allocate(queue, size_of_block::<T>(len)?)?,
-            len,
-        ))
+        let _call = queue.call()?;
+        Self::allocate(queue, len)
     }
 
     /// As [`try_zeroed_in`](Self::try_zeroed_in), for [`unwritten`](Self::unwritten) elements.

@@ -13,7 +13,7 @@ use crate::backing::{self, Ask};
 use crate::copy::Element;
 use crate::gpu::watcher::{self, Retired};
 use crate::gpu::{Access, ByteRange, Tracker, Uses};
-use crate::heap::{Allocation, Pool, Scope};
+use crate::heap::{Allocation, Scope};
 use crate::{Error, ErrorKind, Kind, Result};
 
 /// A `T` or `[T]` in page-locked host memory, which the GPU copies at the link's full speed.
@@ -418,18 +418,11 @@ impl<T: ?Sized, M: HostMemory> HostBox<T, M> {
             None if work.is_empty() => {}
             None => {
                 let kind = owner.allocation().kind();
-                // Work with no fence ends only once a request for room has given it one.
-                let pool = owner
-                    .allocation()
-                    .pool()
-                    .filter(|_| work.is_unfenced())
-                    .cloned();
                 watcher::release_after(work, Retired::host(owner, kind, self.size));
-                pool.inspect(Pool::wake);
             }
             // SAFETY: nothing uses the value any more.
             Some(Ok(())) => unsafe { ptr::drop_in_place(self.value.as_ptr()) },
-            Some(Err(_)) => mem::forget(owner),
+            Some(Err(_)) => watcher::leak(owner),
         }
     }
 }

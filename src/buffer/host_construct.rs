@@ -12,7 +12,8 @@ use crate::{Error, ErrorKind, Kind, Result};
 
 /// Where the `_in` constructors put a box.
 ///
-/// ```no_run
+/// ```
+/// # cuheap_test::init!();
 /// use cuheap::{Pinned, Placement};
 ///
 /// let for_direct_io = Pinned::<[u8]>::try_zeroed_in(1 << 20, Placement::aligned(4096))?;

@@ -21,7 +21,8 @@ use crate::{Error, Failed, Kind, heap};
 /// Unpinning waits for running kernels, and dropping this value does not: the buffer is kept, still
 /// pinned, until [`trim`](crate::trim), the pinned limit or a shortage of memory asks for it.
 ///
-/// ```no_run
+/// ```
+/// # cuheap_test::init!();
 /// let queue = cuheap::Queue::open(0)?;
 /// let pinned = cuheap::PinnedInPlace::new(vec![0f32; 1 << 24])?;
 /// let on_gpu = queue.upload(&pinned)?;

@@ -10,12 +10,14 @@ use crate::gpu::{ByteRange, Inspector};
 
 /// Host elements that any owner keeps alive, so that an asynchronous upload can own a range of them.
 ///
-/// ```no_run
-/// # fn run(queue: &cuheap::Queue, model: std::sync::Arc<memmap2::Mmap>) -> cuheap::Result<()> {
+/// ```
+/// # cuheap_test::init!();
+/// # let queue = cuheap::Queue::open(0)?;
+/// # let model = std::sync::Arc::new(memmap2::MmapMut::map_anon(2 << 20)?.make_read_only()?);
 /// let model = cuheap::Shared::from(model);
 /// let mut weights = queue.unwritten::<u8>(1 << 20)?;
 /// queue.upload_async(model.slice(8..8 + (1 << 20)), &mut weights)?;
-/// # Ok(()) }
+/// # Ok::<(), cuheap::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Shared<T> {

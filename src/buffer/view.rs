@@ -176,7 +176,7 @@ impl<T: Element> DeviceViewMut<'_, T> {
     /// That of the work, if it failed.
     pub fn fenced_mut_ptr(&mut self) -> Result<*mut T> {
         let range = self.range.with(Access::Write);
-        range.wait().map(|()| range.address as _)
+        range.wait().map(|()| range.expose() as _)
     }
 }
 
@@ -195,7 +195,7 @@ impl<T: Element> DeviceView<'_, T> {
     /// # Errors
     /// That of the work, if it failed.
     pub fn fenced_ptr(&self) -> Result<*const T> {
-        self.range.wait().map(|()| self.range.address as _)
+        self.range.wait().map(|()| self.range.expose() as _)
     }
 }
 

@@ -5,11 +5,18 @@ use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable};
 /// What the ends of a copy are made of: any [`Pod`] type, or `bool`.
 ///
 /// Only 0 and 1 are a `bool`, so calls that could give it other bytes take `Pod` alone. Those are file
-/// loads, `upload_bytes`, `unwritten`, `cast`, and those of `Unified` buffers and the data environment.
+/// loads, `upload_bytes`, `copy_bytes`, `unwritten`, `cast`, and those of `Unified` buffers and the data
+/// environment.
 ///
 /// ```compile_fail,E0277
 /// # fn load(queue: &cuheap::Queue, file: &std::fs::File, mask: &mut cuheap::Device<[bool]>) {
 /// queue.load_file(file).range(0, mask).run();
+/// # }
+/// ```
+///
+/// ```compile_fail,E0277
+/// # fn copy(queue: &cuheap::Queue) {
+/// queue.copy_bytes(&[2], &mut [false]);
 /// # }
 /// ```
 ///

@@ -21,7 +21,8 @@ const LEAST_ROOM: usize = MOST_SLOT_BYTES / 256;
 
 /// An ordered line of GPU work on one cudarc stream. Clones are the same queue.
 ///
-/// ```no_run
+/// ```
+/// # cuheap_test::init!();
 /// let queue = cuheap::Queue::open(0)?;
 /// let on_gpu = queue.upload(&vec![1.0f32; 1 << 20])?;
 /// let back: Vec<f32> = queue.download(&on_gpu)?;

@@ -1,4 +1,4 @@
-//! The blocks of dropped boxes, kept so that the next box of about the same size needs no driver call.
+//! The blocks of dropped boxes, kept so that the next box of about the same size needs no allocation.
 //!
 //! Other libraries can have what lies idle in the driver's pool, but not what lies here. So a cache
 //! is a sliver of its GPU at most, and it shrinks before the process passes its earlier peak by much.
@@ -14,7 +14,8 @@ use super::per_gpu::PerGpu;
 use super::stream::Stream;
 use super::{pool, watcher};
 use crate::base::lock;
-use crate::base::reclaim::Request;
+use crate::base::reclaim::{self, Depth, Request};
+use crate::heap::Scope;
 use crate::{Kind, Result, registry};
 
 /// A cache holds at most one part in this many of its GPU's memory.
@@ -178,7 +179,8 @@ impl Cache {
         static DUTIES: Once = Once::new();
 
         DUTIES.call_once(|| {
-            watcher::add_cache(empty);
+            // Ahead of the driver's pool, which is then trimmed of what this gives it.
+            reclaim::register(Depth::Pools, empty);
             watcher::call_now_and_then(age);
         });
         // Under a limit every byte counts, and a GPU with no pools keeps its own list of blocks.
@@ -200,8 +202,11 @@ impl Cache {
 
     /// Frees the blocks that `goes` picks, and gives the bytes that are free now.
     fn free(&self, gpu: &'static Gpu, goes: impl FnMut(&mut Cached) -> bool) -> usize {
+        // An allocation may wait for a stream callback, and that for the lock, to drop a box.
+        let _own = Scope::for_own_state();
+        let mut going = Vec::with_capacity(MOST_BLOCKS);
         let mut blocks = lock(&self.blocks);
-        let going: Vec<_> = blocks.by_capacity.extract_if(.., goes).collect();
+        going.extend(blocks.by_capacity.extract_if(.., goes));
         blocks.bytes -= going.iter().map(|block| block.capacity).sum::<usize>();
         drop(blocks);
         going.into_iter().map(|block| block.free(gpu, None)).sum()

@@ -41,6 +41,8 @@ impl PartialEq for Gpu {
     }
 }
 
+/// The cudarc objects behind [`Gpu::borrow_stream`].
+static BORROWING: PerGpu<&Arc<CudaContext>> = PerGpu::new();
 static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
 
 impl Gpu {
@@ -90,8 +92,6 @@ impl Gpu {
     /// # Safety
     /// The stream outlives the result, and a context that is not a primary one is never destroyed.
     pub(crate) unsafe fn borrow_stream(stream: sys::CUstream) -> Result<Arc<CudaStream>> {
-        static BORROWING: PerGpu<&Arc<CudaContext>> = PerGpu::new();
-
         driver::start()?;
         let (_restore, mut handle, mut device) = (Bound::keep_current()?, ptr::null_mut(), 0);
         // SAFETY: the stream is alive, and so its context is. The results are valid for writing.
@@ -149,6 +149,11 @@ impl Gpu {
     /// Whether `context` is the object behind `Queue::open`, and so not the program's own.
     pub(super) fn is_opened(&self, context: &Arc<CudaContext>) -> bool {
         (self.opened.get()).is_some_and(|opened| Arc::ptr_eq(opened, context))
+    }
+
+    /// Whether `context` is the object behind [`borrow_stream`](Self::borrow_stream).
+    pub(super) fn is_borrowing(&self, context: &Arc<CudaContext>) -> bool {
+        (BORROWING.get(self)).is_some_and(|borrowing| Arc::ptr_eq(borrowing, context))
     }
 
     /// Another cudarc object for this context, which the program never sees.

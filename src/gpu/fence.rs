@@ -314,6 +314,18 @@ impl Fence {
         }
     }
 
+    /// Whether the work has ended. If so, it makes the driver's call that waits for it, which
+    /// [`wait`](Self::wait) would skip.
+    pub(super) fn synchronize_if_done(&self) -> bool {
+        let outcome = self.poll();
+        if let (Ok(true), Signal::Event(event)) = (&outcome, &*self.0) {
+            let _relaxed = RelaxedCapture::enter();
+            // SAFETY: the event's owner keeps it alive.
+            let _ = unsafe { sys::cuEventSynchronize(event.raw()) };
+        }
+        outcome != Ok(false)
+    }
+
     #[inline]
     fn position(&self) -> Option<&(Arc<Timeline>, u64)> {
         match &*self.0 {

@@ -8,11 +8,12 @@ use cudarc::driver::CudaSlice;
 
 use super::budget::{self, CountedBlock};
 use super::call::{Call, Ending};
+use super::fence::Fence;
 use super::range::{Access, ByteRange, Tracker};
 use super::slice::{self, Inspector};
 use super::stream::{self, Stream};
 use super::uses::{Outstanding, Uses};
-use super::{cache, pool, room};
+use super::{cache, frees, pool, room};
 use crate::heap::Charge;
 use crate::{Error, ErrorKind, Result, driver, registry};
 
@@ -66,6 +67,7 @@ pub(crate) fn new_slice<T>(
     let slice = (slice.inspect_err(outlast))
         .inspect_err(|_| drop(CountedBlock::new(home.gpu(), address, size)))?;
     budget::hand_over(home.gpu(), size);
+    frees::note_slice(home.slice_owner());
     let filled = range_of_new(call, &slice, size).and_then(fill);
     filled.inspect_err(outlast).map(|()| slice)
 }
@@ -95,13 +97,14 @@ impl DeviceMemory {
     /// Room for `len` elements that nothing has written. The context must be current.
     pub(crate) fn new<T>(home: &Arc<Stream>, len: usize) -> Result<Self> {
         let size = size_of_block::<T>(len)?;
-        Self::recycled(home, size).map_or_else(|| Self::fresh(home, size), Ok)
+        let fresh = || Self::owning(home, allocate(home, size)?, size);
+        Self::recycled(home, size).map_or_else(fresh, Ok)
     }
 
     /// `size` bytes of a dropped box's block, if one fits. No driver call.
     #[inline]
-    pub(crate) fn recycled(home: &Arc<Stream>, size: usize) -> Option<Self> {
-        let block = (size > 0 && driver::usable()).then(|| cache::take(home, size))??;
+    fn recycled(home: &Arc<Stream>, size: usize) -> Option<Self> {
+        let block = (size > 0).then(|| cache::take(home, size))??;
         registry::resize_device(block.address, 0, size);
         let mut memory = Self::of_block(home, block.address, size);
         memory.capacity = block.capacity;
@@ -111,12 +114,7 @@ impl DeviceMemory {
         Some(memory)
     }
 
-    /// `size` bytes from the driver. The context must be current.
-    pub(crate) fn fresh(home: &Arc<Stream>, size: usize) -> Result<Self> {
-        Self::owning(home, allocate(home, size)?, size)
-    }
-
-    /// As [`fresh`](Self::fresh), where `size` is not 0. It displaces nothing that is alive, and a drop
+    /// As [`new`](Self::new), for `size` bytes, which is not 0. It displaces nothing that is alive, and a drop
     /// gives it straight back to the driver.
     pub(crate) fn without_evicting(home: &Arc<Stream>, size: usize) -> Result<Self> {
         cache::make_way(home, size)?;
@@ -179,6 +177,7 @@ impl DeviceMemory {
     pub(crate) fn into_slice<T>(mut self, len: usize) -> Result<CudaSlice<T>> {
         let owner = self.home.slice_owner().clone();
         let call = Call::begin(&owner)?;
+        frees::note_slice(&owner);
         // SAFETY: `allocate` makes blocks as cudarc does, and only one of the two frees this one.
         let slice = unsafe { slice::adopt(owner.cudarc(), self.address, len) }?;
         let handed = range_of_new(&call, &slice, slice.num_bytes()).and_then(|new| {
@@ -223,6 +222,10 @@ impl DeviceMemory {
         }
     }
 
+    fn fence_home(&self) -> Result<Fence> {
+        Call::begin(&self.home)?.stream().fence()
+    }
+
     /// Whether the home stream's later work comes after all of `work`.
     fn is_behind(&self, work: &mut Outstanding) -> Result<bool> {
         work.fence_the_rest()?;
@@ -241,6 +244,7 @@ impl DeviceMemory {
         if is_possible {
             // SAFETY: what still uses the block is earlier on this stream.
             unsafe { block.free_on(home) }?;
+            frees::note_free(home);
         }
         Ok(is_possible)
     }
@@ -251,7 +255,15 @@ impl Drop for DeviceMemory {
         if self.size == 0 || !driver::usable() {
             return;
         }
+        let is_exposed = self.uses.is_exposed();
         let mut work = self.uses.take();
+        // A free in the home stream's order comes after the program's own work there. So must a reuse.
+        if is_exposed && self.may_be_cached {
+            self.may_be_cached = self
+                .fence_home()
+                .map(|end| work.fences.insert(&end))
+                .is_ok();
+        }
         let is_behind = self.is_behind(&mut work) == Ok(true);
         let is_cached = is_behind
             && self.may_be_cached

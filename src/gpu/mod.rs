@@ -11,6 +11,7 @@ mod context;
 mod fence;
 mod fences;
 mod fork;
+mod frees;
 mod intervals;
 mod loan;
 mod memory;

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
-use std::time::Duration;
 use std::{mem, ptr};
 
 use cudarc::driver::result;
@@ -12,18 +11,16 @@ use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
 use super::context::Gpu;
 use super::per_gpu::PerGpu;
-use super::stream::{self, Stream};
-use super::watcher;
+use super::stream::Stream;
+use super::{frees, watcher};
+use crate::base::lock;
 use crate::base::reclaim::{self, Depth, Request};
-use crate::base::{lock, wait_until};
 use crate::error::Named;
 use crate::{Kind, Result, driver};
 
 const THRESHOLD: Attribute = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
 /// The most that has been in use since it was last set to 0.
 const PEAK: Attribute = Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH;
-/// How long `trim()` gives the streams to reach the frees that have just been queued on them.
-const SETTLING: Duration = Duration::from_millis(100);
 /// With the driver's threshold of 0, a pool returns its memory at every wait, which makes the next
 /// allocation a hundred times slower. Programs that keep all write `u64::MAX`, so this is known as ours.
 const KEEP_ALL: u64 = u64::MAX - 1;
@@ -98,14 +95,6 @@ impl Pools {
             replace_default_threshold(stream.gpu(), 0, KEEP_ALL);
         }
         Ok(address)
-    }
-
-    /// The pools that hold on to memory because cuheap has told them to.
-    fn keeping(&self, gpu: &Gpu) -> impl Iterator<Item = sys::CUmemoryPool> {
-        let default = (self.default_is_tuned.load(Relaxed))
-            .then(|| replace_default_threshold(gpu, KEEP_ALL, KEEP_ALL));
-        let own = self.own.map(|pool| pool as sys::CUmemoryPool);
-        own.into_iter().chain(default.flatten())
     }
 
     fn trim(&self, gpu: &Gpu) {
@@ -190,9 +179,9 @@ fn trim_pools(request: &Request) -> usize {
     for (gpu, pools) in POOLS.all().filter(|(gpu, _)| is_asked(gpu)) {
         if let Ok(_bound) = gpu.bind() {
             if request.kind.is_none() && !watcher::is_this_thread() {
-                see_frees_on_queues(gpu);
+                frees::see_queued(gpu);
             }
-            see_own_frees(gpu);
+            frees::see_unused(gpu, true);
             pools.trim(gpu);
         }
     }
@@ -202,38 +191,24 @@ fn trim_pools(request: &Request) -> usize {
     0
 }
 
-/// A pool hands back only the frees that the host has seen to be complete.
-fn see_own_frees(gpu: &'static Gpu) {
-    let _ = Stream::idle(gpu).and_then(Stream::synchronize);
-}
-
-/// The same, for the streams of the program's queues. One that stays busy is left alone. Asking could
-/// ruin a capture that begins at this very moment, so it is for the program's own threads to do.
-fn see_frees_on_queues(gpu: &Gpu) {
-    let mut busy = Stream::all_wrapped(gpu);
-    wait_until(Some(SETTLING), || {
-        busy.retain(|stream| {
-            let may_ask = stream::is_capturing(stream.raw()) == Ok(false);
-            match may_ask.then(|| stream.is_idle()) {
-                Some(Ok(true)) => drop(stream.synchronize()),
-                answer => return answer == Some(Ok(false)),
-            }
-            false
-        });
-        busy.is_empty()
-    });
-}
-
-/// Shrinks the pools to about the most that was in use since the last call.
+/// Shrinks the pools to about what has been needed since the last call.
 pub(super) fn age() {
     for (gpu, pools) in POOLS.all() {
         let Ok(_bound) = gpu.bind() else { continue };
-        see_own_frees(gpu);
-        for pool in pools.keeping(gpu) {
-            // The gaps between blocks need room too.
-            let needed = get(pool, PEAK).map(|peak| (peak + peak / 8) as usize);
-            let _ = needed.and_then(|bytes| trim_to(pool, bytes));
-            let _ = set(pool, PEAK, 0);
+        frees::see_unused(gpu, false);
+        // The gaps between blocks need room too.
+        let shrink = |pool, needed| {
+            let _ = get(pool, needed).and_then(|bytes| trim_to(pool, (bytes + bytes / 8) as usize));
+        };
+        if let Some(own) = pools.own.map(|pool| pool as sys::CUmemoryPool) {
+            shrink(own, PEAK);
+            let _ = set(own, PEAK, 0);
+        }
+        // The peak of the program's own pool is not cuheap's to reset.
+        if pools.default_is_tuned.load(Relaxed)
+            && let Some(default) = replace_default_threshold(gpu, KEEP_ALL, KEEP_ALL)
+        {
+            shrink(default, Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
         }
     }
 }
@@ -291,7 +266,7 @@ pub(super) fn is_stream_ordered(gpu: &Gpu) -> bool {
 pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     static CACHE: Once = Once::new();
 
-    CACHE.call_once(|| watcher::add_cache(trim_pools));
+    CACHE.call_once(|| reclaim::register(Depth::Pools, trim_pools));
     watcher::note_cache_use();
     let gpu = stream.gpu();
     if is_stream_ordered(gpu) {

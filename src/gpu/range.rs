@@ -192,6 +192,12 @@ impl<'a> ByteRange<'a> {
         }
     }
 
+    /// Its address, for the program to queue work on that cuheap does not see.
+    pub(crate) fn expose(&self) -> u64 {
+        self.uses().inspect(|uses| uses.note_exposed());
+        self.address
+    }
+
     /// Whether work on it by `stream` makes all the later work of another stream wait.
     pub(crate) fn holds_up_others_than(&self, stream: &Stream) -> bool {
         matches!(&self.tracker, Tracker::Cudarc(slice)

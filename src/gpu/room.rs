@@ -28,7 +28,7 @@ fn is_refusal<T>(outcome: &Result<T>) -> bool {
 pub(super) fn allocate(stream: &Stream, size: usize) -> Result<u64> {
     // With no pools, the caller would have to wait for the work on a dropped block.
     let takes_over = pool::is_stream_ordered(stream.gpu());
-    let mut outcome = allocate_within(stream, size, &[Depth::Finished, Depth::Caches], takes_over);
+    let mut outcome = allocate_within(stream, size, &[Depth::Finished, Depth::Pools], takes_over);
     if is_refusal(&outcome)
         && let Some(evict) = EVICTOR.get()
         && size <= budget::ceiling(stream.gpu())?
@@ -61,7 +61,7 @@ fn allocate_within(
         if !is_refusal(&outcome) || size > budget::ceiling(gpu)? {
             return outcome;
         }
-        if cache::empty(&request(Depth::Caches)) > 0 {
+        if cache::empty(&request(Depth::Pools)) > 0 {
             continue;
         }
         if let Some(&depth) = depths.next() {

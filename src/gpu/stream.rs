@@ -14,9 +14,6 @@ use crate::base::lock;
 use crate::error::Named;
 use crate::{Error, ErrorKind, Result};
 
-/// The wrappers of cudarc's streams, by the address of what they wrap.
-static WRAPPED: Mutex<Vec<(usize, Weak<Stream>)>> = Mutex::new(Vec::new());
-
 /// A stream. Methods that call the driver need its context to be current.
 pub(crate) struct Stream {
     handle: usize,
@@ -45,6 +42,8 @@ impl Stream {
 
     /// The one wrapper of `stream`, so that queues made from it know each other's work.
     pub(crate) fn wrap(stream: Arc<CudaStream>) -> Arc<Self> {
+        static WRAPPED: Mutex<Vec<(usize, Weak<Stream>)>> = Mutex::new(Vec::new());
+
         let gpu = Gpu::of(stream.context());
         // Only a precaution, which the next stream tries again.
         let _ = start_callback_thread(gpu);
@@ -56,14 +55,6 @@ impl Stream {
             all.push((key, Arc::downgrade(&wrapper)));
             wrapper
         })
-    }
-
-    /// The streams of `gpu` that have a [wrapper](Self::wrap).
-    pub(super) fn all_wrapped(gpu: &Gpu) -> Vec<Arc<Self>> {
-        let upgrade = |(_, wrapper): &(usize, Weak<Self>)| wrapper.upgrade();
-        let mut all: Vec<_> = lock(&WRAPPED).iter().filter_map(upgrade).collect();
-        all.retain(|stream| stream.gpu == gpu);
-        all
     }
 
     /// A new stream that cudarc does not count, so that its event tracking stays as it is.
@@ -90,6 +81,11 @@ impl Stream {
     /// Whether it belongs to the cudarc object behind `Queue::open`.
     pub(crate) fn is_opened(&self) -> bool {
         (self.cudarc.as_ref()).is_some_and(|stream| self.gpu.is_opened(stream.context()))
+    }
+
+    /// Whether it came from `Queue::from_raw`, so that nothing here keeps its handle valid.
+    pub(super) fn is_raw(&self) -> bool {
+        (self.cudarc.as_ref()).is_some_and(|stream| self.gpu.is_borrowing(stream.context()))
     }
 
     /// Whether cudarc's own work on this stream records the events of the slices that it uses.

@@ -1,7 +1,7 @@
 //! The queued work that uses one box or mirror.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use once_cell::race::OnceBox;
@@ -14,6 +14,7 @@ use super::loan::{Borrower, Loan, Props};
 use super::stream::{self, Stream};
 use crate::Result;
 use crate::base::lock;
+use crate::heap::Scope;
 
 /// Past this many loans, a borrower's next one widens an earlier one, so that the list stays short.
 const MOST_LOANS: usize = 64;
@@ -33,6 +34,8 @@ struct Record {
     /// The timeline of a stream that is behind every pending write, or 0. It is odd if the stream is
     /// behind every read too. A loop on one stream then takes no lock to order its work.
     latest_user: AtomicUsize,
+    /// Whether the program has had the bare address, on which it may have queued work of its own.
+    is_exposed: AtomicBool,
     state: Mutex<Usage>,
 }
 
@@ -130,10 +133,6 @@ impl Outstanding {
         self.fences.is_empty() && self.unfenced.is_empty()
     }
 
-    pub(crate) fn is_unfenced(&self) -> bool {
-        !self.unfenced.is_empty()
-    }
-
     /// Gives the unfenced work fences. That could ruin a capture which begins at this very moment,
     /// so it is for the program's own threads to do.
     pub(super) fn fence_the_rest(&mut self) -> Result<()> {
@@ -159,6 +158,17 @@ impl Uses {
     #[inline]
     pub(crate) fn is_blank(&self) -> bool {
         self.0.get().is_none()
+    }
+
+    /// Notes that the program has the bare address.
+    pub(crate) fn note_exposed(&self) {
+        let _own = Scope::for_own_state();
+        self.record().is_exposed.store(true, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_exposed(&self) -> bool {
+        (self.0.get()).is_some_and(|record| record.is_exposed.load(Ordering::Relaxed))
     }
 
     /// Whether some remembered work may conflict with `access`.
@@ -221,6 +231,7 @@ impl Uses {
         borrower: Borrower,
     ) -> Result<Option<&Props>> {
         let _bound = borrower.gpu.bind()?;
+        self.note_exposed();
         if borrower.ruin_capture()? {
             return Ok(None);
         }

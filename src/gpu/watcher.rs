@@ -16,7 +16,7 @@ use super::fences::Fences;
 use super::uses::Outstanding;
 use crate::base::reclaim::{self, Depth, Request};
 use crate::base::{lock, thread};
-use crate::heap::Scope;
+use crate::heap::{self, Scope};
 use crate::{Kind, driver};
 
 /// The pause between polls is this part of the time that the work has taken so far. So a long wait
@@ -77,7 +77,7 @@ impl Deferred {
     fn finish(self) -> usize {
         let (action, bytes): (Box<dyn FnOnce()>, _) = match self.action {
             Action::Run(action) => (action, 0),
-            Action::Release(memory) if self.failed => (Box::new(|| mem::forget(memory)), 0),
+            Action::Release(memory) if self.failed => (Box::new(|| leak(memory)), 0),
             Action::Release(Retired { owner, bytes, .. }) => (Box::new(|| drop(owner)), bytes),
         };
         // Wakers and allocators are the program's, and their panics must not end the watcher.
@@ -104,12 +104,16 @@ struct Inbox {
     entries: Vec<Deferred>,
     /// How long the watcher is sleeping for, if it is.
     asleep_for: Duration,
+    /// The longest that its next sleep may be, for what has arrived since the last one began. Another
+    /// thread may have taken those entries out of the inbox meanwhile.
+    next_sleep: Duration,
 }
 
 /// New entries. Never locked around a driver call, because stream callbacks drop boxes.
 static INBOX: Mutex<Inbox> = Mutex::new(Inbox {
     entries: Vec::new(),
     asleep_for: Duration::ZERO,
+    next_sleep: Duration::MAX,
 });
 static ARRIVED: Condvar = Condvar::new();
 /// Entries being polled. Locked until the memory of those that have ended is back, so that a
@@ -138,6 +142,12 @@ pub(crate) fn release_after(work: impl Into<Outstanding>, memory: Retired) {
     }
 }
 
+/// Gives up memory that failed work may still be using.
+pub(crate) fn leak<T>(memory: T) {
+    mem::forget(memory);
+    heap::note_lost_memory();
+}
+
 /// Runs `job`, which may block, on a thread of its own, or here if none can be had.
 pub(crate) fn in_background(job: impl FnOnce() + Send + 'static) {
     let (send, receive) = crossbeam::channel::bounded::<Box<dyn FnOnce() + Send>>(1);
@@ -156,6 +166,7 @@ pub(crate) fn add_cache(empty: fn(&Request) -> usize) {
 /// Has `duty` called once in every idle period, also while the caches are in use. There is only one.
 pub(super) fn call_now_and_then(duty: fn()) {
     NOW_AND_THEN.get_or_init(|| duty);
+    start();
 }
 
 /// Puts off emptying the caches.
@@ -242,6 +253,7 @@ fn watch(work: Outstanding, action: Action) {
 
 /// Waking a thread costs the caller microseconds, so one that is due within `soon` is left asleep.
 fn wake(inbox: &mut Inbox, soon: Duration) {
+    inbox.next_sleep = inbox.next_sleep.min(soon);
     if inbox.asleep_for > soon {
         inbox.asleep_for = Duration::ZERO;
         ARRIVED.notify_one();
@@ -295,16 +307,22 @@ fn run() {
                     kind: None,
                     gpu: None,
                     bytes: usize::MAX,
-                    depth: Depth::Caches,
+                    depth: Depth::Pools,
                 });
             }
             (caches_filled, next_check) = (used, began + IDLE_PERIOD);
         }
         drop(permit);
+        // Only the program's threads may fence work, and a task that waits for a pool does so.
+        let is_awaited = HAS_UNFENCED.load(Relaxed) && heap::wake_pool_waiters();
+        let pause = if is_awaited {
+            pause.min(LONGEST_PAUSE)
+        } else {
+            pause
+        };
         let mut inbox = lock(&INBOX);
-        let arrivals = inbox.entries.iter().map(|entry| entry.pause(entry.since));
-        inbox.asleep_for = arrivals.fold(pause, |least, new| least.min(new.unwrap_or_default()));
-        let pause = inbox.asleep_for;
+        let pause = pause.min(mem::replace(&mut inbox.next_sleep, Duration::MAX));
+        inbox.asleep_for = pause;
         let woken = ARRIVED.wait_timeout(inbox, pause);
         woken.unwrap_or_else(PoisonError::into_inner).0.asleep_for = Duration::ZERO;
     }

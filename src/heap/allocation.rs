@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::arena::{Arena, Intent};
 use super::idle::{self, BRIEFLY, PATIENTLY};
-use super::pool::{Charge, Pool};
+use super::pool::Charge;
 use super::scope::Scope;
 use super::start;
 use crate::backing::{Backing, release};
@@ -105,7 +105,7 @@ pub(crate) struct Allocation {
     /// The address, with the kind in its two low bits.
     tagged: NonZeroUsize,
     /// It is dropped once the block is free.
-    charge: Option<Box<Charge>>,
+    _charge: Option<Box<Charge>>,
 }
 
 impl Allocation {
@@ -140,20 +140,15 @@ impl Allocation {
         Ok(Self {
             // SAFETY: no block is at address 0.
             tagged: unsafe { NonZeroUsize::new_unchecked(addr | kind as usize) },
-            charge: None,
+            _charge: None,
         })
     }
 
     /// Counts the block against a pool until it is freed.
     pub fn charged(mut self, charge: Charge) -> Self {
         let _own = Scope::for_own_state();
-        self.charge = Some(Box::new(charge));
+        self._charge = Some(Box::new(charge));
         self
-    }
-
-    /// The pool that it counts against.
-    pub fn pool(&self) -> Option<&Pool> {
-        self.charge.as_deref().map(Charge::pool)
     }
 
     /// The block in the program's view, where references to it lie.

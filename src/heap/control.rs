@@ -44,7 +44,7 @@ pub fn stats() -> Stats {
 /// GPU is idle. Without it, pinned and managed memory go back only at a limit or on a machine that is
 /// short of memory. It keeps `CUHEAP_RESERVE`.
 pub fn trim() {
-    idle::reclaim(None, Depth::Caches, usize::MAX);
+    idle::reclaim(None, Depth::Pools, usize::MAX);
     backing::janitor::unpin_leftovers();
     thread::collect_all();
     Arena::free_advised();

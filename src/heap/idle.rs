@@ -148,7 +148,7 @@ pub(super) fn retry<T>(
         // Caches cost time to refill, so they give only what idle memory cannot.
         let bytes = match depth {
             Depth::Finished => None,
-            Depth::Caches => shortfall(refusal, janitor::idle_bytes(kind)),
+            _ => shortfall(refusal, janitor::idle_bytes(kind)),
         };
         reclaim(Some(kind), depth, bytes.unwrap_or(usize::MAX));
         thread::current().flush();

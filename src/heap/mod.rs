@@ -31,6 +31,7 @@ mod span;
 mod start;
 mod thread;
 mod validate;
+mod waiters;
 
 pub use advice::advise;
 pub(crate) use allocation::{Allocation, with_room_to_pin};
@@ -44,3 +45,4 @@ pub use pool::{Pool, PoolStats};
 pub(crate) use scope::Scope;
 pub use scope::{managed_scope, pinned_scope, plain_scope};
 pub use validate::validate_heap;
+pub(crate) use waiters::{note_lost_memory, wake_pool_waiters};

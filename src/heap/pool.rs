@@ -1,16 +1,13 @@
 //! A share of the heap with a limit and counters of its own.
 
-use std::future::poll_fn;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::Poll;
-
-use atomic_waker::AtomicWaker;
 
 use super::allocation;
 use super::idle;
 use super::scope::Scope;
+use super::waiters;
 use crate::backing::Backing;
 use crate::base::reclaim::Depth;
 use crate::base::{Bytes, Kind};
@@ -47,22 +44,14 @@ struct PoolState {
     refusals: AtomicU64,
     /// Held by the task that is next to be served, so that small requests cannot starve a large one.
     turn: async_lock::Mutex<()>,
-    /// That task.
-    next: AtomicWaker,
 }
 
-// Its lock guards no data, and a waker that panics leaves it whole.
+// Its lock guards no data that a panic could leave half changed.
 impl RefUnwindSafe for PoolState {}
 
 /// Bytes that count against a pool until this is dropped.
 #[derive(Debug)]
 pub(crate) struct Charge(Pool, usize);
-
-impl Charge {
-    pub(super) fn pool(&self) -> &Pool {
-        &self.0
-    }
-}
 
 impl Drop for Charge {
     fn drop(&mut self) {
@@ -129,7 +118,6 @@ impl Pool {
             allocations: AtomicU64::new(0),
             refusals: AtomicU64::new(0),
             turn: async_lock::Mutex::new(()),
-            next: AtomicWaker::new(),
         }))
     }
 
@@ -197,13 +185,9 @@ impl Pool {
             return self.try_charge(size, allocate);
         }
         let turn = self.0.turn.lock().await;
-        let sum = poll_fn(|task| {
-            self.0.next.register(task.waker());
-            self.reserve(size).map_or(Poll::Pending, Poll::Ready)
-        });
-        let sum = sum.await;
-        drop((self.0.next.take(), turn));
-        let made = self.spend(Ok(sum), size, allocate)?;
+        let reserved = waiters::until_room(|| self.reserve(size)).await;
+        drop(turn);
+        let made = self.spend(reserved, size, allocate)?;
         Ok((made, Charge(self.clone(), size)))
     }
 
@@ -238,12 +222,7 @@ impl Pool {
 
     pub(super) fn refund(&self, size: usize) {
         self.0.live.sub(size);
-        self.wake();
-    }
-
-    /// Has the task that is waiting for room look again.
-    pub(crate) fn wake(&self) {
-        self.0.next.wake();
+        waiters::wake_pool_waiters();
     }
 
     #[cold]

@@ -76,6 +76,9 @@ impl Mapping {
 
     pub(super) fn note_exposed(&self) {
         self.is_exposed.store(true, Relaxed);
+        if !matches!(self.mirror, MirrorMemory::Freed) {
+            self.uses().note_exposed();
+        }
     }
 
     /// The parts of `part` that the GPU may have written since the last copy.

@@ -13,7 +13,8 @@ use crate::{Error, Queue, Result};
 impl Queue {
     /// Keeps data on the GPU while `body` runs, and lends it the clauses' slices.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_test::init!();
     /// use cuheap::clause::{copy, copy_in};
     ///
     /// # fn step(_: &cuheap::Queue, _: &[f32], _: &mut [f32]) -> cuheap::Result<()> { Ok(()) }
@@ -79,7 +80,8 @@ impl Queue {
     /// as wholly written once `body` succeeds. Any other mirror must have been written already.
     /// Managed memory is its own mirror, and the call waits for the work on it.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_test::init!();
     /// use cuheap::clause::{copy_in, copy_out};
     ///
     /// # let queue = cuheap::Queue::open(0)?;
@@ -155,7 +157,8 @@ impl Queue {
 
     /// Keeps data on the GPU until a matching [`exit`](Self::exit), without keeping it borrowed.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_test::init!();
     /// use cuheap::clause::{copy_in, copy_out};
     ///
     /// #[global_allocator]

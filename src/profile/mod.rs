@@ -3,7 +3,8 @@
 //! `CUHEAP_PROFILE=1` prints a [`Report`] at exit, and `CUHEAP_TRACE=file` writes a timeline. A
 //! program can also collect and read the report itself:
 //!
-//! ```no_run
+//! ```
+//! # cuheap_test::init!();
 //! cuheap::profile::start();
 //! let queue = cuheap::Queue::open(0)?;
 //! let on_gpu = queue.upload(&vec![0u8; 1 << 20])?;

@@ -14,7 +14,8 @@ use crate::{Error, Failed, Result, View, ViewMut};
 impl Queue {
     /// Starts a copy of a host buffer, which the handle owns until the copy has ended.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_test::init!();
     /// # let queue = cuheap::Queue::open(0)?;
     /// let mut on_gpu = queue.zeros::<f32>(1 << 20)?;
     /// let transfer = queue.upload_async(vec![1.0; 1 << 20], &mut on_gpu)?;
@@ -72,7 +73,8 @@ impl Queue {
     /// Runs `body`, which can start copies of borrowed memory, and then waits for those copies,
     /// also if `body` fails or panics. Scopes of several queues nest.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_test::init!();
     /// # let queue = cuheap::Queue::open(0)?;
     /// let (input, mut output) = (vec![1.0f32; 1 << 20], vec![0.0; 1 << 20]);
     /// let mut on_gpu = queue.zeros(input.len())?;

@@ -15,10 +15,13 @@ impl Queue {
     /// Begins a list of copies between any number of buffers, in any direction. They are started
     /// together, and the pieces that go one way travel as one copy.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_test::init!();
     /// use cuheap::{Device, Piece, Pinned};
     ///
-    /// # async fn run(queue: &cuheap::Queue, layers: &[Device<[u16]>]) -> cuheap::Result<()> {
+    /// # pollster::block_on(async {
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// # let layers = [Device::<[u16]>::zeroed(&queue, 64 * PAGE)?];
     /// const PAGE: usize = 8192;
     /// let pages = [7, 2, 40].into_iter().enumerate();
     /// let pieces: Vec<_> = pages.map(|(at, page)| Piece { src: page * PAGE, dst: at * PAGE, len: PAGE }).collect();
@@ -28,7 +31,7 @@ impl Queue {
     ///     batch.copy_pieces(layer, part, &pieces);
     /// }
     /// batch.submit()?.await?;
-    /// # Ok(()) }
+    /// # Ok::<(), cuheap::Error>(()) }).unwrap();
     /// ```
     pub fn batch<'a>(&'a self) -> Batch<'a> {
         Batch {

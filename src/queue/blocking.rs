@@ -130,7 +130,10 @@ impl Queue {
     /// # Errors
     /// Those of [`copy`](Self::copy).
     #[track_caller]
-    pub fn copy_bytes<D: ?Sized + Destination>(&self, bytes: &[u8], dst: &mut D) -> Result<()> {
+    pub fn copy_bytes<D>(&self, bytes: &[u8], dst: &mut D) -> Result<()>
+    where
+        D: ?Sized + Destination<Elem: Pod>,
+    {
         let dst = dst.byte_range_mut(self.inspector()?);
         require_same_length(whole_elements::<D::Elem>(bytes)?, dst.len)?;
         self.copy_whole(&self.call()?, ByteRange::borrowed(bytes), dst)

@@ -102,7 +102,8 @@ impl Cuboid {
 impl Queue {
     /// Copies a block of one matrix to a block of the same shape in another.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_test::init!();
     /// use cuheap::Rect;
     ///
     /// # let queue = cuheap::Queue::open(0)?;

@@ -27,6 +27,7 @@ impl Queue {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let _bound = self.home().gpu().bind()?;
+        let _ = (src.expose(), dst.expose());
         // SAFETY: the caller keeps both ends alive and free of conflicts whenever the copy runs.
         unsafe { self.enqueue_bare(src, dst) }
     }

@@ -15,12 +15,15 @@ use crate::gpu::Fence;
 impl Queue {
     /// A fence that passes once all the work queued so far has ended.
     ///
-    /// ```no_run
-    /// # async fn run(queue: &cuheap::Queue, other: &cuheap::Queue) -> cuheap::Result<()> {
+    /// ```
+    /// # cuheap_test::init!();
+    /// # pollster::block_on(async {
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// # let other = queue.sibling()?;
     /// let fence = queue.fence()?;
     /// other.wait_for(&fence)?; // the GPU waits
     /// fence.await?; // this task waits
-    /// # Ok(()) }
+    /// # Ok::<(), cuheap::Error>(()) }).unwrap();
     /// ```
     ///
     /// # Errors

@@ -258,7 +258,6 @@ mod tests {
         assert_eq!(ROOT.slots[(next >> ROOT_SHIFT) % FAN].load(Relaxed), 0);
     }
 
-    #[cfg(loom)]
     #[test]
     fn loom_a_recycled_record_is_never_read_torn() {
         loom::model(|| {

@@ -90,7 +90,7 @@ impl Search<'_> {
                         kind: Some(Kind::Device),
                         gpu: Some(self.stream.gpu().ordinal()),
                         bytes: self.wish.size,
-                        depth: Depth::Caches,
+                        depth: Depth::Pools,
                     });
                 }
                 Attempt::Busy

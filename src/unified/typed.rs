@@ -19,9 +19,11 @@ use crate::gpu::Access;
 
 /// A `T` or `[T]` that host code and kernels both use, with no copy or update in the program.
 ///
-/// ```no_run
-/// # use cuheap::cudarc::driver::{CudaFunction, LaunchConfig};
-/// # fn run(queue: &cuheap::Queue, saxpy: &CudaFunction, grid: LaunchConfig) -> cuheap::Result<()> {
+/// ```
+/// # cuheap_support::init!();
+/// # let queue = cuheap::Queue::open(0)?;
+/// # let saxpy = &cuheap_support::kernels::load(queue.context(), "saxpy");
+/// # let grid = cuheap::cudarc::driver::LaunchConfig::for_num_elems(1000);
 /// use cuheap::Unified;
 ///
 /// let x = Unified::from(vec![2.0f32; 1000]);
@@ -31,7 +33,7 @@ use crate::gpu::Access;
 ///     unsafe { queue.launch(saxpy).arg(1000u64).arg(1.0f32).read(&x).read_write(&mut y).run(grid) }?;
 /// }
 /// assert_eq!(y[0], 200.0); // x went up once, and one element of y has come down
-/// # Ok(()) }
+/// # Ok::<(), cuheap::Error>(())
 /// ```
 ///
 /// It knows by range which side has the newest values. Dereferencing brings all of it to the host, and

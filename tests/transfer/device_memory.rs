@@ -3,8 +3,9 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use cudarc::driver::PushKernelArg;
 use cuheap::{Device, Kind, Queue, lookup, stats};
-use cuheap_support::{Gate, sim};
+use cuheap_support::{Gate, kernels, sim};
 
 use crate::common::*;
 
@@ -19,18 +20,20 @@ fn reserved() -> usize {
 }
 
 #[test]
-fn a_warm_box_of_about_the_same_size_needs_no_driver_call() {
+fn a_warm_box_of_about_the_same_size_needs_no_allocation_and_no_event() {
     alone_with(SIMULATED, || {
         let queue = queue();
         drop([1000, 70_000, MIB].map(|len| bytes(&queue, len)));
-        let before = sim::total_calls();
+        let calls =
+            || ["cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuEventRecord"].map(sim::calls);
+        let before = calls();
         for len in [1000, 950, 70_000, 65_000, MIB, MIB - 1].repeat(10) {
-            let boxed = bytes(&queue, len);
-            let found = lookup(boxed.as_ptr()).unwrap();
-            assert_eq!(found.size(), len);
-            assert!(lookup(boxed.as_ptr().wrapping_add(len)).is_none());
+            drop(bytes(&queue, len));
         }
-        assert_eq!(sim::total_calls(), before);
+        let boxed = bytes(&queue, 900);
+        assert_eq!(lookup(boxed.as_ptr()).unwrap().size(), 900);
+        assert!(lookup(boxed.as_ptr().wrapping_add(900)).is_none());
+        assert_eq!(calls(), before);
     });
 }
 
@@ -48,6 +51,33 @@ fn a_recycled_block_comes_after_its_old_work_on_every_queue() {
             queue.synchronize().unwrap();
             assert_all(&other.download(&new).unwrap(), 1);
         }
+    });
+}
+
+#[test]
+fn a_recycled_block_comes_after_work_on_its_bare_address() {
+    alone_with(&[], || {
+        on_every_stream(|queue| {
+            let (other, add) = (
+                queue.sibling().unwrap(),
+                kernels::load(queue.context(), "slow_add_u32"),
+            );
+            let old = Device::<[u32]>::zeroed(&queue, 1000).unwrap();
+            queue.synchronize().unwrap();
+            let (nanoseconds, address) = (BRIEF.as_nanos() as u64, old.as_ptr() as u64);
+            let mut launch = queue.stream().launch_builder(&add);
+            launch
+                .arg(&nanoseconds)
+                .arg(&1000u64)
+                .arg(&7u32)
+                .arg(&address);
+            // SAFETY: the arguments are the kernel's, and the box's drop comes after its queue's work.
+            unsafe { launch.launch(ONE_BLOCK) }.unwrap();
+            drop(old);
+            let new = Device::from_slice(&other, &[1u32; 1000]).unwrap();
+            queue.synchronize().unwrap();
+            assert_all(&other.download(&new).unwrap(), 1);
+        });
     });
 }
 
@@ -116,7 +146,8 @@ fn trim_gives_back_what_was_just_dropped() {
             let slice = queue.zeros::<u8>(100 * MIB).unwrap();
             queue.context().synchronize().unwrap();
             assert!(reserved() > 300 * MIB);
-            drop((boxes, slice));
+            drop(slice);
+            std::thread::spawn(|| drop(boxes)).join().unwrap();
             cuheap::trim();
             assert_eq!(reserved(), 0);
         });

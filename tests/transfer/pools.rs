@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use cudarc::driver::{CudaContext, PushKernelArg};
 use cuheap::allocator_api2::vec::Vec as VecIn;
 use cuheap::{Device, ErrorKind, Kind, Pinned, Pool};
-use cuheap_support::{Gate, kernels};
+use cuheap_support::{Gate, kernels, sim};
 use pollster::block_on;
 
 use crate::common::*;
@@ -60,6 +60,20 @@ fn a_box_that_cudarc_was_using_with_no_events_wakes_a_waiting_task() {
             drop(first);
             assert_all(&waiter.join().unwrap().unwrap(), 0);
         });
+    });
+}
+
+#[test]
+fn a_task_gets_an_error_if_a_failed_gpu_keeps_the_room_that_it_waits_for() {
+    alone_with(&[("CUHEAP_SIM", "1")], || {
+        let (queue, pool) = (queue(), Pool::new(Kind::Pinned, MIB).unwrap());
+        let mut on_gpu = Device::<[u8]>::zeroed(&queue, MIB).unwrap();
+        let first = Pinned::<[u8]>::try_zeroed_in(MIB, &pool).unwrap();
+        stall(&queue, LONG);
+        drop(queue.upload_async(first, &mut on_gpu).unwrap());
+        let _dead = sim::refuse("cuEventQuery", 700);
+        let refused = block_on(Pinned::<[u8]>::uninit_in(1, &pool));
+        assert_error(refused, ErrorKind::LimitReached, &["pool's limit"]);
     });
 }
 

@@ -73,7 +73,7 @@ impl<W: Word> Tally<W> {
     }
 }
 
-#[cfg(all(test, loom))]
+#[cfg(test)]
 mod tests {
     use loom::cell::Cell;
     use loom::sync::Arc;

@@ -23,17 +23,19 @@ use deep::DeepArguments;
 impl Queue {
     /// Begins the argument list of a kernel. Add one argument for each parameter, in order.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuheap_support::init!();
     /// use cuheap::cudarc::driver::LaunchConfig;
     ///
-    /// # fn run(queue: &cuheap::Queue, saxpy: &cuheap::cudarc::driver::CudaFunction) -> cuheap::Result<()> {
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// # let saxpy = &cuheap_support::kernels::load(queue.context(), "saxpy");
     /// let (x, mut y) = (vec![2.0f32; 1000], vec![1.0f32; 1000]);
     /// let mut launch = queue.launch(saxpy);
     /// launch.arg(1000u64).arg(2.0f32).read(&x).read_write(&mut y);
     /// // SAFETY: the kernel takes (u64, f32, *const f32, *mut f32), and stays within 1,000 elements.
     /// unsafe { launch.run(LaunchConfig::for_num_elems(1000)) }?;
     /// assert_eq!(y[0], 5.0);
-    /// # Ok(()) }
+    /// # Ok::<(), cuheap::Error>(())
     /// ```
     #[inline]
     #[track_caller]
@@ -144,13 +146,17 @@ impl<'a> Launch<'a> {
     /// Plain values and arrays travel together, in one copy. `Unified` buffers, boxes, cudarc's slices
     /// and present arrays stay where they are, and are ordered like any argument.
     ///
-    /// ```no_run
-    /// # fn run(queue: &cuheap::Queue, sum_rows: &cuheap::cudarc::driver::CudaFunction, grid: cuheap::cudarc::driver::LaunchConfig) -> cuheap::Result<()> {
+    /// ```
+    /// # cuheap_support::init!();
+    /// # let queue = cuheap::Queue::open(0)?;
+    /// # let sum_rows = &cuheap_support::kernels::load(queue.context(), "sum_nested_f32");
+    /// # let grid = cuheap::cudarc::driver::LaunchConfig::for_num_elems(3);
     /// let rows = vec![vec![1.0f32; 3], vec![], vec![2.0; 500]];
     /// let mut sums = [0.0f32; 3];
     /// // SAFETY: the kernel takes (const Slice<Slice<float>>*, float*), and writes a sum for each row.
     /// unsafe { queue.launch(sum_rows).read_deep(&rows).write(&mut sums).run(grid) }?;
-    /// # Ok(()) }
+    /// assert_eq!(sums, [3.0, 0.0, 1000.0]);
+    /// # Ok::<(), cuheap::Error>(())
     /// ```
     pub fn read_deep<T: ?Sized + Deep<M>, M>(&mut self, value: &'a T) -> &mut Self {
         self.nested(T::LAYOUT, |image, at| value.lay_out(image, at))
