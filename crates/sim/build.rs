@@ -12,8 +12,8 @@ fn main() {
     // of that name would shadow the real driver.
     compile("src/lib.rs", "cuheap_sim", "libcuda.so");
     compile("nvrtc.rs", "cuheap_sim_nvrtc", "libnvrtc.so");
-    // For the file that `cargo build --example cuheap_sim` gives.
-    println!("cargo::rustc-link-arg-examples=-Wl,-soname,libcuda.so");
+    // For `cargo build --example cuheap_sim`. The form for examples alone passes over libraries.
+    println!("cargo::rustc-link-arg=-Wl,-soname,libcuda.so");
     println!("cargo::rerun-if-changed=src");
     println!("cargo::rerun-if-changed=nvrtc.rs");
 }
