@@ -193,16 +193,33 @@ impl Cache {
         self.bytes_by(Bin::blocks)
     }
 
-    /// Gives a bin more room if the budget has it, and says whether it did.
+    /// Gives a bin more room if the budget has it, and says whether it did. A bin whose flow
+    /// `has_turned` would have gained from holding more. Any other only needs room for one batch.
     #[inline]
-    pub fn widen(&self, class: Class) -> bool {
-        self.bin(class).capacity() < class.layout().cached.into() && self.ask_for_room(class)
+    pub fn widen(&self, class: Class, has_turned: bool) -> bool {
+        let limit = match has_turned {
+            true => class.layout().cached,
+            false => class.layout().cached_one_way,
+        };
+        self.bin(class).capacity() < limit.into() && self.ask_for_room(class, limit.into())
+    }
+
+    /// How many blocks a bin takes when it is empty, or gives up when it is full.
+    #[inline]
+    pub fn batch(&self, class: Class, has_turned: bool) -> usize {
+        let capacity = self.bin(class).capacity();
+        match has_turned {
+            true => capacity.div_ceil(2),
+            false => capacity
+                .min(class.layout().cached_one_way.into())
+                .max(capacity.div_ceil(2)),
+        }
     }
 
     #[inline(never)]
-    fn ask_for_room(&self, class: Class) -> bool {
+    fn ask_for_room(&self, class: Class, limit: usize) -> bool {
         let (bin, layout, held) = (self.bin(class), class.layout(), self.lock.lock());
-        let wanted = (4 * bin.capacity()).max(SHORT).min(layout.cached.into());
+        let wanted = (4 * bin.capacity()).max(SHORT).min(limit);
         let granted = GRANTED.load(Relaxed);
         let most = match granted < BUDGET {
             true => wanted,

@@ -28,6 +28,8 @@ pub(super) struct ClassLayout {
     pub blocks: u16,
     /// The most blocks that a thread caches.
     pub cached: u16,
+    /// The same, while it only allocates such blocks or only frees them.
+    pub cached_one_way: u16,
 }
 
 impl Class {
@@ -88,6 +90,7 @@ impl ClassLayout {
             slab_len,
             blocks: (slab_len / size) as u16,
             cached: clamp((128 << 10) / size, 4, 256) as u16,
+            cached_one_way: clamp((32 << 10) / size, 2, 128) as u16,
         }
     }
 }

@@ -7,7 +7,7 @@ use super::class::{Class, reach};
 use super::route::{self, Router};
 use super::span::Span;
 use super::thread::{self, Thread};
-use super::{density, marks, start};
+use super::{caution, density, marks, start};
 
 /// The global allocator. `CUHEAP_POLICY` chooses the kind of memory that it serves.
 ///
@@ -135,7 +135,7 @@ unsafe impl GlobalAlloc for Heap {
         unsafe {
             match Class::of(layout) {
                 None => free_uncached(addr),
-                Some(class) if marks::needs_lookup(class) => free_with_care(addr, class),
+                Some(class) if caution::needs_lookup(class, addr) => free_with_care(addr, class),
                 Some(class) if thread::current().bin(class).push(addr) => {}
                 Some(class) => free_to_full_bin(addr, class),
             }
@@ -148,7 +148,7 @@ unsafe impl GlobalAlloc for Heap {
         let new = unsafe { Layout::from_size_align_unchecked(size, old.align()) };
         if Class::of(old) == Class::of(new) {
             let cached = self.cached_class(thread::current(), new);
-            if cached.is_some_and(|class| !marks::needs_lookup(class))
+            if cached.is_some_and(|class| !caution::needs_lookup(class, block as usize))
                 || self.resize(block as usize, old, new)
             {
                 return block;
@@ -163,7 +163,7 @@ unsafe impl GlobalAlloc for Heap {
             },
         );
         if !moved.is_null() {
-            if Class::of(old).is_none_or(marks::needs_lookup) {
+            if Class::of(old).is_none_or(|class| caution::needs_lookup(class, block as usize)) {
                 marks::note_move(block as usize, moved as usize);
             }
             // SAFETY: both blocks are live, distinct and long enough; the caller gives up the old.
@@ -215,8 +215,8 @@ unsafe fn free_to_full_bin(addr: usize, class: Class) {
         start::shard();
         thread.cache_from(route::first_home(Arena::PLAIN));
     }
-    if had_cache && !thread.cache.widen(class) {
-        thread.shed(class, thread.bin(class).capacity() / 2);
+    if had_cache {
+        thread.make_room(class);
     }
     if !thread.bin(class).push(addr) {
         // SAFETY: the caller gives up a live block, which no cache has taken.

@@ -5,12 +5,10 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use crossbeam::utils::CachePadded;
-
-use super::class::{CLASSES, Class};
+use super::caution;
 use super::span::Span;
 use crate::base::list::{Links, List, ListItem};
 use crate::base::sync::Lock;
@@ -22,25 +20,6 @@ const ADVISED: usize = 2;
 /// The ticket is that of the watched block that `realloc` made into this one. Never with `WATCHED`.
 const MOVED: usize = 4;
 const FLAGS: usize = WATCHED | ADVISED | MOVED;
-
-/// By class: how many blocks are marked, plus `MIXED`. At 0, the global heap's `dealloc` caches a
-/// block without looking it up.
-static CAUTION: CachePadded<[AtomicU32; CLASSES]> =
-    CachePadded::new([const { AtomicU32::new(0) }; CLASSES]);
-/// The global heap has blocks of this class in more than one arena.
-const MIXED: u32 = 1 << 31;
-
-/// Relaxed is enough: whatever hands a block to its freer comes after the change.
-#[inline(always)]
-pub(super) fn needs_lookup(class: Class) -> bool {
-    CAUTION[class.index()].load(Relaxed) != 0
-}
-
-pub(super) fn note_mixed(class: Class) {
-    if CAUTION[class.index()].load(Relaxed) & MIXED == 0 {
-        CAUTION[class.index()].fetch_or(MIXED, Relaxed);
-    }
-}
 
 /// Names one watched block, even after it has gone. Its flag bits are 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +78,7 @@ pub(crate) fn take_moved(addr: usize) -> Option<Ticket> {
         .fetch_update(Relaxed, Relaxed, take)
         .ok()?;
     if let Some(class) = span.class.get().filter(|_| before & FLAGS == MOVED) {
-        CAUTION[class.index()].fetch_sub(1, Relaxed);
+        caution::note_unmarked(class);
     }
     Some(Ticket(before & !FLAGS))
 }
@@ -125,7 +104,7 @@ fn mark(addr: usize, change: impl Fn(usize) -> usize) -> Option<&'static AtomicU
         .fetch_update(Relaxed, Relaxed, |word| Some(change(word)))
         .ok()?;
     if let Some(class) = span.class.get().filter(|_| before & FLAGS == 0) {
-        CAUTION[class.index()].fetch_add(1, Relaxed);
+        caution::note_marked(class);
     }
     Some(word)
 }
@@ -184,7 +163,7 @@ fn clear(span: &'static Span, addr: usize) {
         word.store(0, Release);
     }
     if let Some(class) = span.class.get() {
-        CAUTION[class.index()].fetch_sub(1, Relaxed);
+        caution::note_unmarked(class);
     }
 }
 

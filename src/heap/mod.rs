@@ -14,6 +14,7 @@ mod allocators;
 mod allowance;
 mod arena;
 mod cache;
+mod caution;
 mod class;
 mod control;
 mod density;

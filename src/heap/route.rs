@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use super::arena::{Arena, Intent};
 use super::class::{Class, SMALL_MAX};
 use super::thread::{self, Thread};
-use super::{idle, marks, start};
+use super::{caution, idle, start};
 use crate::backing::{self, Backing};
 use crate::base::Kind;
 use crate::base::process::is_before_main;
@@ -20,7 +20,7 @@ const BACKOFF: u8 = u8::MAX;
 
 /// `dealloc` puts a small block in the thread's cache without asking which arena it is from. That is
 /// right while all caches and all blocks of its class are of one arena: this one, which the first
-/// cache chose. Once another arena serves a class, the class is marked as mixed, and its frees ask.
+/// cache chose. Once another arena serves a class, the frees near its blocks ask.
 static FIRST_HOME: AtomicU8 = AtomicU8::new(UNSET);
 /// The backing of the global heap's pinned memory; that of boxes until there is such a heap.
 static PINNED_BACKING: AtomicU8 = AtomicU8::new(Backing::Pinned as u8);
@@ -155,7 +155,7 @@ impl Router {
         };
         let home = serving(self, 1);
         if first_home(home) != home {
-            Class::all().for_each(marks::note_mixed);
+            caution::note_mixed_caches();
         }
         thread.cache_from(home);
         [false, true].map(|driver_visible| {
@@ -230,8 +230,14 @@ fn allocate_before_main(
         return allocate_in(thread, Arena::PLAIN, layout, intent);
     }
     // Were the plain arena to become the first home, every class would end up mixed.
-    Class::of(layout).inspect(|&class| marks::note_mixed(class));
-    Arena::PLAIN.allocate(layout, intent, start::shard())
+    allocate_stranger(Arena::PLAIN, layout, intent)
+}
+
+/// A block from an arena that is not the first home.
+fn allocate_stranger(arena: Arena, layout: Layout, intent: Intent) -> Result<usize, Refusal> {
+    let addr = arena.allocate(layout, intent, start::shard())?;
+    Class::of(layout).inspect(|&class| caution::note_stranger(class, addr));
+    Ok(addr)
 }
 
 /// Finds out before the first cache is made whether `arena` can ever serve, so that a heap that
@@ -317,10 +323,9 @@ fn allocate_in(
                 // SAFETY: the block is new, and at least this long.
                 unsafe { (addr as *mut u8).write_bytes(0, layout.size()) };
             }
-            return Ok(addr);
+            Ok(addr)
         }
-        Some(class) if arena != first_home(Arena::PLAIN) => marks::note_mixed(class),
-        _ => {}
+        Some(_) if arena != first_home(Arena::PLAIN) => allocate_stranger(arena, layout, intent),
+        _ => arena.allocate(layout, intent, shard),
     }
-    arena.allocate(layout, intent, shard)
 }

@@ -35,6 +35,13 @@ enum Stage {
     Ended,
 }
 
+/// Which way blocks are going: out of a bin, which stops when it is empty, or into it.
+#[derive(Clone, Copy)]
+enum Flow {
+    Out,
+    In,
+}
+
 /// Other threads touch only the atomics, and `links` under the list's lock.
 #[repr(C)]
 pub(super) struct Thread {
@@ -46,6 +53,8 @@ pub(super) struct Thread {
     /// The bytes in the cache at the last round.
     last_seen: AtomicUsize,
     refills: Cell<u8>,
+    /// By [`Flow`], a bit for each class whose bin last stopped that flow.
+    stopped: [Cell<u64>; 2],
     home: AtomicU8,
     /// Whether `fast_limits` and `home` follow the settings. It is false in a scope.
     routed: AtomicBool,
@@ -73,6 +82,7 @@ thread_local! {
             cache: Cache::new(),
             last_seen: AtomicUsize::new(0),
             refills: Cell::new(0),
+            stopped: [const { Cell::new(0) }; 2],
             home: AtomicU8::new(0),
             routed: AtomicBool::new(false),
             stage: Cell::new(Stage::New),
@@ -240,6 +250,27 @@ impl Thread {
             .for_each(|limit| limit.store(0, SeqCst));
     }
 
+    /// Notes that a bin has stopped `flow`, and says whether it last stopped the other.
+    #[inline]
+    fn note_stop(&self, class: Class, flow: Flow) -> bool {
+        let (this, other) = (
+            &self.stopped[flow as usize],
+            &self.stopped[1 - flow as usize],
+        );
+        let bit = 1 << class.index();
+        this.set(this.get() | bit);
+        other.replace(other.get() & !bit) & bit != 0
+    }
+
+    /// Widens a full bin, or else returns a batch of its blocks to their slabs.
+    pub fn make_room(&self, class: Class) {
+        let has_turned = self.note_stop(class, Flow::In);
+        if !self.cache.widen(class, has_turned) {
+            let capacity = self.bin(class).capacity();
+            self.shed(class, capacity - self.cache.batch(class, has_turned));
+        }
+    }
+
     /// Takes a batch from the home arena: one block for the caller, and the rest for the bin.
     #[inline]
     pub fn refill(&self, class: Class) -> Result<usize, Refusal> {
@@ -251,10 +282,11 @@ impl Thread {
                 return Ok(addr);
             }
         }
-        self.cache.widen(class);
+        let has_turned = self.note_stop(class, Flow::Out);
+        self.cache.widen(class, has_turned);
         // Not straight into the bin, because getting a segment may run code that allocates.
         let mut batch = [0; BATCH_MAX];
-        let batch = &mut batch[..(bin.capacity() / 2).clamp(1, BATCH_MAX)];
+        let batch = &mut batch[..self.cache.batch(class, has_turned).clamp(1, BATCH_MAX)];
         let home = self.home();
         let taken = home.take_blocks(class, self.shard.get(), batch)?;
         batch[..taken]
@@ -275,7 +307,7 @@ impl Thread {
     }
 
     /// Returns all but the newest `keep` blocks of a bin to their slabs.
-    pub fn shed(&self, class: Class, keep: usize) {
+    fn shed(&self, class: Class, keep: usize) {
         let shed = |blocks: &mut [usize]| {
             let count = blocks.len().saturating_sub(keep);
             // SAFETY: cached blocks are allocated, unmarked and from the home arena.
