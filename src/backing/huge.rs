@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicIsize, AtomicU8};
 
-use super::os::{self, MADV_COLLAPSE};
+use super::os;
 use super::segment::{Backing, Segment};
 use crate::config::machine::huge_page_size;
 use crate::registry::{self, CHUNK};
@@ -20,7 +20,7 @@ const RUNS_MAX: isize = 8192;
 static RUNS: AtomicIsize = AtomicIsize::new(0);
 
 /// The huge pages that lie wholly in `range`.
-fn within(range: Range<usize>) -> Range<usize> {
+pub(crate) fn within(range: Range<usize>) -> Range<usize> {
     let mask = huge_page_size() - 1;
     range.start.saturating_add(mask) & !mask..range.end & !mask
 }
@@ -110,7 +110,7 @@ pub(crate) fn note_reuse(segment: &Segment, range: Range<usize>) -> usize {
     let mut collapse = |run: Range<usize>| {
         if ask(run.clone()) {
             moved += run.len();
-            os::hint(run, MADV_COLLAPSE);
+            os::collapse(run);
         }
     };
     let mut run = 0..0;

@@ -14,7 +14,7 @@ const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
 const MOVE_TO: c_int = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
 const MREMAP_DONTUNMAP: c_int = 4;
 /// In Linux from 6.1; an older kernel refuses it.
-pub(super) const MADV_COLLAPSE: c_int = 25;
+const MADV_COLLAPSE: c_int = 25;
 /// In Linux from 5.14; an older kernel refuses it.
 pub(super) const MADV_POPULATE_WRITE: c_int = 23;
 
@@ -181,6 +181,13 @@ pub(super) fn hint(range: Range<usize>, advice: c_int) -> bool {
     debug_assert!(![libc::MADV_DONTNEED, libc::MADV_REMOVE, libc::MADV_FREE].contains(&advice));
     // SAFETY: no byte changes, and the kernel checks the range.
     unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) == 0 }
+}
+
+/// Moves `range` to huge pages, and says whether it could. A page that another thread is faulting in
+/// makes the kernel ask for another try.
+pub(super) fn collapse(range: Range<usize>) -> bool {
+    let may_retry = || std::io::Error::last_os_error().raw_os_error() == Some(libc::EAGAIN);
+    hint(range.clone(), MADV_COLLAPSE) || may_retry() && hint(range, MADV_COLLAPSE)
 }
 
 /// The system's pages that lie wholly in `range`. If there are none, it is an empty part of `range`.

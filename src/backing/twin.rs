@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use super::os::{self, MADV_COLLAPSE, MADV_POPULATE_WRITE, OsMapping};
+use super::os::{self, MADV_POPULATE_WRITE, OsMapping};
 use super::touch;
 use crate::config::machine::{huge_page_size, page_size};
 use crate::driver::{Refusal, numa};
@@ -120,7 +120,7 @@ pub(super) unsafe fn populate(view: Range<usize>) {
         };
         // Shared memory gets huge pages only by being collapsed, and only where it has a page already.
         fault_in(huge_page_size());
-        let is_huge = os::hint(part.clone(), MADV_COLLAPSE) && part.len() % huge_page_size() == 0;
+        let is_huge = os::collapse(part.clone()) && part.len() % huge_page_size() == 0;
         if !is_huge && !os::hint(part.clone(), MADV_POPULATE_WRITE) {
             fault_in(page_size());
         }

@@ -3,6 +3,7 @@
 //! Memory counts as dense when it is used again and is found resident, when it continues a block that
 //! is or a long run of full slabs, and when other large blocks have just proved dense.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -28,6 +29,12 @@ static STREAK: AtomicUsize = AtomicUsize::new(0);
 /// How many fresh bytes of large blocks are taken to be dense, because others have just proved so.
 static CREDIT: Recent = Recent::new();
 
+thread_local! {
+    /// The start and end of the last long block with fresh pages that this thread took, and how many
+    /// of its bytes were left on small pages.
+    static LAST_FRESH: Cell<(usize, usize, usize)> = const { Cell::new((0, 0, 0)) };
+}
+
 fn pageable_segment(span: &Span) -> Option<&'static Segment> {
     span.segment.get().filter(|segment| segment.is_pageable())
 }
@@ -43,6 +50,11 @@ fn extend_streak(span: &Span, is_dense: bool) -> bool {
         false => streak.saturating_sub(fresh.saturating_mul(EVIDENCE)),
     };
     fresh > 0 && extend(STREAK.update(Relaxed, Relaxed, extend)) >= enough
+}
+
+/// Whether the next fresh slabs are likely to be dense.
+pub(super) fn are_slabs_dense() -> bool {
+    STREAK.load(Relaxed) >= EVIDENCE * huge_page_size()
 }
 
 /// For a span that has just left the page heap to be a slab of `class`, in a shard that `fills` those.
@@ -64,17 +76,33 @@ pub(super) fn on_busy_slab(slab: &Span) {
 }
 
 /// For a span that has just left the page heap to be one block, which will not be zeroed by purging.
-pub(super) fn on_new_block(span: &Span) {
+/// One that `is_growing` out of another is left to [`on_growth`].
+pub(super) fn on_new_block(span: &Span, is_growing: bool) {
     let Some(segment) = pageable_segment(span) else {
         return;
     };
     extend_streak(span, false);
     if span.len.get() >= huge_page_size() / 2 {
-        if !span.dirty().is_empty() {
-            // A program that recycles dense buffers is likely to need more of them.
-            CREDIT.add(2 * huge::note_reuse(segment, span.dirty()));
+        note_reuse(segment, span.dirty());
+    }
+    let fresh = fresh_part(span);
+    if !is_growing && span.len.get() >= 2 * huge_page_size() && !fresh.is_empty() {
+        let (start, end, on_small_pages) = LAST_FRESH.get();
+        let follows_dense = start < end && os::is_dense(start..end);
+        if follows_dense {
+            // One touch fills a huge page, so only small ones prove anything.
+            CREDIT.add(2 * on_small_pages);
         }
-        take_credit(span);
+        let granted = take_credit(span, follows_dense);
+        let on_small_pages = if granted == 0 { fresh.len() } else { 0 };
+        LAST_FRESH.set((span.base(), fresh.end, on_small_pages));
+    }
+}
+
+fn note_reuse(segment: &Segment, range: Range<usize>) {
+    if !range.is_empty() {
+        // A program that recycles dense buffers is likely to need more of them.
+        CREDIT.add(2 * huge::note_reuse(segment, range));
     }
 }
 
@@ -84,20 +112,51 @@ pub(super) fn on_early_purge(bytes: usize) {
     CREDIT.add(bytes);
 }
 
-fn take_credit(span: &Span) {
-    let used = span.dirty().len();
-    if span.len.get() >= 2 * huge_page_size() && used < span.len.get() {
-        let granted = CREDIT.take(span.len.get() - used);
-        expect_dense(span.base(), if granted > 0 { used + granted } else { 0 });
+/// What lies above the used pages of a span that has just been taken or grown.
+fn fresh_part(span: &Span) -> Range<usize> {
+    match span.dirty() {
+        dirty if dirty.is_empty() => span.range(),
+        dirty => dirty.end..span.range().end,
     }
 }
 
+/// Asks for huge pages in as much of a block's fresh part as the credit covers, and gives their bytes.
+///
+/// Nearly every block has its first bytes written. So only one that is `likely_filled` gets the huge page
+/// that it starts with, or the one that it would share with the next block.
+fn take_credit(span: &Span, likely_filled: bool) -> usize {
+    let (fresh, size) = (fresh_part(span), huge_page_size());
+    let pages = huge::within(
+        match likely_filled || span.len.get() >= 4 * EVIDENCE * size {
+            true => fresh.start..fresh.end.next_multiple_of(size),
+            false => fresh.start.max(span.base() + 1)..fresh.end,
+        },
+    );
+    let granted = match pages.is_empty() {
+        true => 0,
+        false => CREDIT.take(pages.len()),
+    };
+    expect_dense(pages.start, granted);
+    granted
+}
+
 /// For a block whose bytes `old` have become, or are about to become, the start of `new`. One that has
-/// filled its room will fill the new room from the bottom, and so leave one huge page part used.
-pub(super) fn on_growth(old: Range<usize>, new: Range<usize>) {
+/// filled its room will fill the new room from the bottom, and so leave one huge page part used. That
+/// is little beside a long block, and a shorter one has to find credit for it.
+pub(super) fn on_growth(old: Range<usize>, new: &Span) {
     let (size, top) = (huge_page_size(), old.end / page_size() * page_size());
-    if old.len() >= EVIDENCE / 2 * size && os::is_dense(top - 2 * size..top) {
-        expect_dense(new.start, new.len());
+    let Some(segment) = pageable_segment(new).filter(|_| old.len() >= size / 2) else {
+        return;
+    };
+    if old.start == new.base() {
+        note_reuse(segment, old.end..new.dirty().end);
+    }
+    if old.len() >= EVIDENCE / 2 * size {
+        if os::is_dense(top - 2 * size..top) {
+            expect_dense(new.base(), new.len.get());
+        }
+    } else if !fresh_part(new).is_empty() && os::is_dense(old) {
+        take_credit(new, true);
     }
 }
 
@@ -113,7 +172,7 @@ pub(super) unsafe fn zero(span: &Span, size: usize) {
     // A loop that has filled such a block before will fill it again.
     let is_new = is_long && LAST_LONG.swap(span.base(), Relaxed) != span.base();
     if is_long && !is_new {
-        take_credit(span);
+        take_credit(span, true);
     }
     let is_resident = || {
         let mut samples = used.clone().step_by(CHUNK).chain([used.end - 1]);
@@ -139,6 +198,9 @@ pub(super) unsafe fn zero(span: &Span, size: usize) {
 /// afterwards.
 #[inline]
 pub(super) unsafe fn move_bytes(from: usize, old_len: usize, to: usize, new_len: usize) {
+    if (CHUNK / 2..new_len).contains(&old_len) {
+        Span::at(to).inspect(|target| on_growth(from..from + old_len, target));
+    }
     // SAFETY: the blocks are distinct and long enough, and the caller gives up the old bytes.
     unsafe {
         match old_len > MOVED_AT_ONCE {
@@ -168,9 +230,7 @@ unsafe fn move_in_pieces(from: usize, old_len: usize, to: usize, new_len: usize)
         // SAFETY: the blocks are distinct and long enough.
         return unsafe { copy(from, to, len) };
     };
-    if new_len > old_len {
-        on_growth(from..from + len, target.range());
-    } else {
+    if new_len < old_len {
         // SAFETY: this is the part of the old block that is cut off.
         unsafe { source.purge(from + len..from + old_len) };
     }

@@ -57,9 +57,14 @@ impl Arena {
             self.release_vacant(|pages, span| !span.needs_driver() && !pages.is_reserve(span));
             self.purge(len);
         }
-        // Once a GPU is in use, twins are likely to be registered. Half of a doubled block may not be.
-        let populate =
-            driver::is_started() && (intent != Intent::Growing || len <= SHARED_PLAIN_MAX);
+        // Once a GPU is in use, a large block's twin is likely to be registered. Half of a doubled block
+        // may not be, and most segments of smaller blocks never are.
+        let populate = driver::is_started()
+            && match len {
+                ..=CACHED_SPAN_MAX => density::are_slabs_dense(),
+                ..=SHARED_PLAIN_MAX => true,
+                _ => intent != Intent::Growing,
+            };
         let from_new = |size| {
             self.add_segment(size, populate, |pages, span| {
                 if is_shared {

@@ -169,7 +169,7 @@ impl Arena {
                 janitor::stand_in();
                 let span = self.take_large(len, align, intent, shard)?;
                 if intent != Intent::Zeroed {
-                    density::on_new_block(span);
+                    density::on_new_block(span, intent == Intent::Growing);
                 }
                 self.count_live(shard, span.len.get(), 0);
                 span
@@ -294,7 +294,7 @@ impl Arena {
             arena.limit_idle(pages);
             arena.count_live(shard, span.len.get(), old_len);
             if len > old_len {
-                density::on_growth(addr..addr + old_len, span.range());
+                density::on_growth(addr..addr + old_len, span);
             }
         }
         if marked && shrinks {

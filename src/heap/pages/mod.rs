@@ -225,6 +225,7 @@ impl Pages {
                 _ => self.extend(span.segment.get()?, more)?,
             };
             let added = self.carve(room, more, PAGE)?;
+            span.set_dirty(old.clone());
             self.merge(span, added);
             old.end
         };
