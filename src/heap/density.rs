@@ -49,7 +49,8 @@ fn extend_streak(span: &Span, is_dense: bool) -> bool {
         true => (streak + fresh).min(2 * enough),
         false => streak.saturating_sub(fresh.saturating_mul(EVIDENCE)),
     };
-    fresh > 0 && extend(STREAK.update(Relaxed, Relaxed, extend)) >= enough
+    let update = || STREAK.fetch_update(Relaxed, Relaxed, |streak| Some(extend(streak)));
+    fresh > 0 && update().is_ok_and(|old| extend(old) >= enough)
 }
 
 /// Whether the next fresh slabs are likely to be dense.
