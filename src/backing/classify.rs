@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::registration::{self, Registration};
 use super::segment::{Backing, LEASES, Segment};
 use crate::base::Kind;
-use crate::{driver, registry};
+use crate::driver;
+use crate::registry::{self, Addressing, Block};
 
 /// From this size on, the driver is asked about several points of a range.
 const WORTH_PROBING: usize = 1 << 20;
@@ -92,8 +93,8 @@ pub(crate) fn classify(address: u64, len: usize, ask: Ask) -> Stretch {
     }
 }
 
-/// The pinned or managed segment that holds `addr` in either view. A twin of the heap's is registered
-/// when this first meets it.
+/// The pinned or managed segment that holds `addr` in either view. A twin that is registered on
+/// first use is registered here.
 #[inline(always)]
 pub(super) fn in_segment(addr: usize) -> Option<Stretch> {
     let (segment, start) = Segment::in_either_view(addr)?;
@@ -101,7 +102,11 @@ pub(super) fn in_segment(addr: usize) -> Option<Stretch> {
         Backing::Plain => return None,
         Backing::Pinned | Backing::Visible => (Memory::Pinned, None),
         Backing::Managed => (Memory::Managed, None),
-        Backing::TwinHeap if segment.is_demoted() => return None,
+        Backing::TwinHeap | Backing::TwinOnUse if segment.is_demoted() => return None,
+        Backing::TwinOnUse => {
+            segment.register_twin();
+            (Memory::Pinned, None)
+        }
         Backing::TwinHeap => {
             let lease = LEASES.enter().then(|| Lease(None))?;
             segment.register_twin();
@@ -194,5 +199,33 @@ fn kind_by_asking(addr: usize) -> Kind {
         Memory::Pinned | Memory::TwinHeap | Memory::PinnedElsewhere => Kind::Pinned,
         Memory::Managed => Kind::Managed,
         Memory::Device => Kind::Device,
+    }
+}
+
+impl Block {
+    /// The GPU that holds it, or whose context pinned or allocated it. It is known whenever
+    /// [`device_address`](Self::device_address) is.
+    #[inline]
+    pub fn ordinal(&self) -> Option<usize> {
+        (self.addressing.ordinal()).or_else(|| self.addressing_once_registered()?.ordinal())
+    }
+
+    /// The address that a kernel uses for [`base`](Self::base). `None` for plain memory, and for a
+    /// twin of the heap's that neither a queue nor [`kind_of`](crate::kind_of) has met yet.
+    ///
+    /// A long block of [`PinnedAlloc`](struct@crate::PinnedAlloc)'s is registered on first use, so this
+    /// may call the driver once for it.
+    #[inline]
+    pub fn device_address(&self) -> Option<u64> {
+        let base = self.base().addr();
+        (self.addressing.device_address(base))
+            .or_else(|| self.addressing_once_registered()?.device_address(base))
+    }
+
+    #[inline(never)]
+    fn addressing_once_registered(&self) -> Option<Addressing> {
+        let (segment, _) = Segment::in_either_view(self.base().addr())?;
+        (segment.backing() == Backing::TwinOnUse).then(|| segment.register_twin())?;
+        Some(registry::lookup(self.base())?.addressing)
     }
 }

@@ -42,7 +42,7 @@ pub(crate) fn stop_copies() {
     if matters && driver::look_for_start() {
         for_each_segment(|segment| {
             let mut pages = segment.entry.range().step_by(PAGE);
-            if segment.has_private_view() && pages.any(|addr| driver::describe(addr).is_some()) {
+            if segment.may_be_made_private() && pages.any(|addr| driver::describe(addr).is_some()) {
                 segment.keep_shared();
             }
         });

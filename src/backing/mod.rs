@@ -24,5 +24,5 @@ pub(crate) use in_place::InPlace;
 pub(crate) use janitor::defer_unpin;
 pub(crate) use managed::limit as managed_limit;
 pub(crate) use os::is_stack;
-pub(crate) use segment::{Backing, Segment, for_each_segment};
+pub(crate) use segment::{Backing, Segment, any_registered_on_use, for_each_segment};
 pub(crate) use twin::file as check_twins;

@@ -7,12 +7,18 @@ use super::arena::{Arena, Intent};
 use super::idle::{BRIEFLY, PATIENTLY};
 use super::span::Span;
 use super::{Pool, allocation, density, marks, start};
-use crate::backing::Backing;
+use crate::backing::{self, Backing};
+
+/// A longer block of [`PinnedAlloc`](struct@PinnedAlloc)'s is not registered just for being allocated.
+const REGISTERED_AT_ONCE: usize = 4 << 20;
 
 /// Allocates pinned memory, or plain memory where none can be had, under any global allocator.
 ///
 /// Its blocks are twin-mapped: a [`Queue`](crate::Queue) copies them by DMA, and other libraries see
 /// pageable memory. [`lookup`](crate::lookup) gives the address for a kernel.
+///
+/// A block over 4 MiB is registered with the driver when the GPU first needs it. So the room that a
+/// vector outgrows or gives up before then goes back to the system.
 ///
 /// ```
 /// use cuheap::PinnedAlloc;
@@ -87,11 +93,28 @@ fn take_or_plain(backing: Backing, layout: Layout, intent: Intent) -> Option<usi
     Some(addr)
 }
 
+/// Where a collection's twin-mapped block goes. Warm memory comes first.
+#[inline]
+fn twin_for(layout: Layout) -> Backing {
+    if layout.size() <= REGISTERED_AT_ONCE {
+        return Backing::Pinned;
+    }
+    // The thread's first use of the heap sets the fork handlers.
+    start::shard();
+    let mut twins = [Backing::Pinned, Backing::TwinOnUse].into_iter();
+    match twins.find(|&backing| Arena(backing).has_room_for(layout)) {
+        Some(warm) => warm,
+        None if backing::check_twins(layout.size()).is_ok() => Backing::TwinOnUse,
+        // It alone can do without a file.
+        None => Backing::Pinned,
+    }
+}
+
 impl Supply for PinnedAlloc {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
         match self.driver_visible {
             true => take_or_plain(Backing::Visible, layout, intent),
-            false => take_or_plain(Backing::Pinned, layout, intent),
+            false => take_or_plain(twin_for(layout), layout, intent),
         }
     }
 }
@@ -148,7 +171,11 @@ unsafe fn reshape(
     let snug = span
         .filter(|span| Arena::would_strand(span, new.size()))
         .and_then(|span| {
-            allocation::allocate(span.backing.get(), new, Intent::Uninitialised, BRIEFLY).ok()
+            let backing = match span.backing.get() {
+                Backing::TwinOnUse => twin_for(new),
+                backing => backing,
+            };
+            allocation::allocate(backing, new, Intent::Uninitialised, BRIEFLY).ok()
         });
     if snug.is_none() && span.is_some_and(|span| Arena::resize(span, addr, new, shrinks, shard)) {
         return Some(addr);

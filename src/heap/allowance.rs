@@ -56,7 +56,7 @@ pub(super) struct Allowance {
     /// The bytes that were purged for being over it and have not been needed since.
     pub purged: Recent,
     /// The bytes that are out of the page heap, and the most that have been.
-    used: usize,
+    pub used: usize,
     most_used: usize,
 }
 

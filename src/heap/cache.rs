@@ -204,15 +204,14 @@ impl Cache {
         self.bin(class).capacity() < limit.into() && self.ask_for_room(class, limit.into())
     }
 
-    /// How many blocks a bin takes when it is empty, or gives up when it is full.
+    /// How many blocks a bin takes when it is empty, or gives up when it is full. Half its room is left for
+    /// the flow to turn, unless that `is_steady`.
     #[inline]
-    pub fn batch(&self, class: Class, has_turned: bool) -> usize {
+    pub fn batch(&self, class: Class, is_steady: bool) -> usize {
         let capacity = self.bin(class).capacity();
-        match has_turned {
-            true => capacity.div_ceil(2),
-            false => capacity
-                .min(class.layout().cached_one_way.into())
-                .max(capacity.div_ceil(2)),
+        match is_steady && capacity <= class.layout().cached_one_way.into() {
+            true => capacity,
+            false => capacity.div_ceil(2),
         }
     }
 
@@ -276,11 +275,11 @@ impl Cache {
         bin.len.store((blocks.len() - dropped) as u32, Release);
     }
 
-    /// Returns another thread's blocks to their slabs, and its room to the budget.
+    /// Returns the blocks of another thread, which uses `shard`, to their slabs, and its room to the budget.
     ///
     /// # Safety
     /// The cache is not closed meanwhile.
-    pub unsafe fn collect(&self, scratch: &mut [usize; SLOTS]) {
+    pub unsafe fn collect(&self, scratch: &mut [usize; SLOTS], shard: u8) {
         let (_held, mut rest) = (self.lock.lock(), &mut scratch[..]);
         let taken = self.bins.each_ref().map(|bin| {
             let (slots, blocks) = (bin.in_use(), std::mem::take(&mut rest));
@@ -311,7 +310,7 @@ impl Cache {
             // and of one arena.
             unsafe {
                 if let Some(&first) = blocks[..count].first() {
-                    Arena::of(Span::slab_at(first)).put_blocks(class, &mut blocks[..count]);
+                    Arena::of(Span::slab_at(first)).put_blocks(class, &mut blocks[..count], shard);
                 }
             }
         }

@@ -52,3 +52,30 @@ pub(super) fn note_marked(class: Class) {
 pub(super) fn note_unmarked(class: Class) {
     WORDS[class.index()].fetch_sub(1, Relaxed);
 }
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use std::alloc::Layout;
+
+    use super::*;
+    use crate::Kind;
+    use crate::heap::Allocation;
+
+    #[test]
+    fn a_block_in_another_mapping_costs_plain_blocks_no_lookup() {
+        // No other test marks blocks of this size.
+        let layout = Layout::new::<[u8; 40_000]>();
+        let class = Class::of(layout).unwrap();
+        let plain = Allocation::new(Kind::Plain, layout, false).unwrap();
+        let other = memmap2::MmapMut::map_anon(layout.size()).unwrap();
+        let addresses = [plain.ptr().addr().get(), other.as_ptr().addr()];
+        note_stranger(class, addresses[1]);
+        assert_eq!(
+            addresses.map(|addr| needs_lookup(class, addr)),
+            [false, true]
+        );
+        note_marked(class);
+        assert!(needs_lookup(class, addresses[0]));
+        note_unmarked(class);
+    }
+}

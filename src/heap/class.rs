@@ -90,7 +90,7 @@ impl ClassLayout {
             slab_len,
             blocks: (slab_len / size) as u16,
             cached: clamp((128 << 10) / size, 4, 256) as u16,
-            cached_one_way: clamp((32 << 10) / size, 2, 128) as u16,
+            cached_one_way: clamp((64 << 10) / size, 2, 128) as u16,
         }
     }
 }

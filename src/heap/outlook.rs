@@ -56,7 +56,7 @@ fn describe(backing: Backing, min_size: Bytes) -> Result<String, Refusal> {
             try_pinning()?,
             "pinned, and every CUDA library copies them by DMA",
         ),
-        Backing::TwinHeap | Backing::Pinned => {
+        Backing::TwinHeap | Backing::Pinned | Backing::TwinOnUse => {
             backing::check_twins(CHUNK)?;
             let how =
                 "twin-mapped: cuheap copies them by DMA, and other libraries see pageable memory";

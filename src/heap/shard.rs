@@ -35,6 +35,8 @@ pub(super) struct Shard {
     fetched: usize,
     /// Bit `i` says that a slab of class `i` has been filled.
     filled: u64,
+    /// Bit `i` says that a thread of another shard has freed blocks of class `i` to this one.
+    traded: u64,
     /// Bytes handed out less bytes freed, wrapping: a large block is freed to the freer's shard.
     pub live: usize,
 }
@@ -50,6 +52,7 @@ impl Shard {
             evicted: 0,
             fetched: 0,
             filled: 0,
+            traded: 0,
             live: 0,
         }
     }
@@ -101,6 +104,26 @@ impl Shard {
 
     pub fn has_filled(&self, class: Class) -> bool {
         self.filled >> class.index() & 1 != 0
+    }
+
+    #[inline]
+    pub fn note_traded(&mut self, class: Class) {
+        self.traded |= 1 << class.index();
+    }
+
+    pub fn has_traded(&self, class: Class) -> bool {
+        self.traded >> class.index() & 1 != 0
+    }
+
+    /// As [`take_blocks`](Self::take_blocks), for another shard, if this one has plenty. Blocks that only
+    /// its own threads use stay with them, so that those share no cache line with others.
+    pub fn take_surplus(&mut self, class: Class, out: &mut [usize]) -> usize {
+        let slabs = self.slabs[class.index()].iter().take(out.len());
+        let free: usize = slabs.map(|slab| usize::from(slab.free.get())).sum();
+        match self.has_traded(class) && free >= 2 * out.len() {
+            true => self.take_blocks(class, out),
+            false => 0,
+        }
     }
 
     pub fn has_extra(&self) -> bool {

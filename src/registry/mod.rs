@@ -7,12 +7,11 @@ mod page_map;
 use std::fmt;
 
 use crate::base::Kind;
-use page_map::Addressing;
 
 pub(crate) use device::{device_at, insert_device, remove_device};
 pub(crate) use page_map::{
-    CHUNK, PAGE, SegmentEntry, SpanEntry, driver_view_at, enter_segment, enter_span, note_at,
-    remove_driver_view, remove_segment, segment_at, slab_at, span_at,
+    Addressing, CHUNK, PAGE, SegmentEntry, SpanEntry, driver_view_at, enter_segment, enter_span,
+    note_at, remove_driver_view, remove_segment, segment_at, slab_at, span_at,
 };
 
 use crate::base::sync::ForkLock;
@@ -27,7 +26,7 @@ pub(crate) fn fork_locks() -> [&'static dyn ForkLock; 2] {
 pub struct Block {
     base: usize,
     size: usize,
-    addressing: Addressing,
+    pub(crate) addressing: Addressing,
 }
 
 impl Block {
@@ -48,19 +47,6 @@ impl Block {
     pub fn size(&self) -> usize {
         self.size
     }
-
-    /// The GPU that holds it, or whose context pinned or allocated it.
-    #[inline]
-    pub fn ordinal(&self) -> Option<usize> {
-        self.addressing.ordinal()
-    }
-
-    /// The address that a kernel uses for [`base`](Self::base). `None` for plain memory, and for a
-    /// twin of the heap's that neither a queue nor [`kind_of`](crate::kind_of) has met yet.
-    #[inline]
-    pub fn device_address(&self) -> Option<u64> {
-        self.addressing.device_address(self.base)
-    }
 }
 
 impl fmt::Debug for Block {
@@ -69,8 +55,8 @@ impl fmt::Debug for Block {
             .field("kind", &self.kind())
             .field("base", &self.base())
             .field("size", &self.size)
-            .field("ordinal", &self.ordinal())
-            .field("device_address", &self.device_address())
+            .field("ordinal", &self.addressing.ordinal())
+            .field("device_address", &self.addressing.device_address(self.base))
             .finish()
     }
 }
@@ -95,9 +81,8 @@ impl fmt::Debug for Block {
 pub fn lookup<T: ?Sized>(pointer: *const T) -> Option<Block> {
     // Taken apart, so that the rare path's result does not put the usual one's in memory.
     let addr = pointer.addr();
-    let on_host = page_map::block_at(addr).or_else(|| page_map::block_in_driver_view(addr));
-    let (base, size, addressing) = match on_host {
-        Some((block, addressing)) => (block.start, block.end.wrapping_sub(block.start), addressing),
+    let (base, size, addressing) = match page_map::block_at(addr) {
+        Some(found) => found,
         None => {
             crate::base::cold_path();
             let block = device_at(addr)?;

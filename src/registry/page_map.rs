@@ -28,6 +28,8 @@ struct Leaf {
     segments: [AtomicPtr<SegmentEntry>; LEAF / CHUNK],
     /// By chunk, the twin segment whose second view lies there.
     driver_views: [AtomicPtr<SegmentEntry>; LEAF / CHUNK],
+    /// By chunk of a second view, how far above the first it lies.
+    shifts: [AtomicUsize; LEAF / CHUNK],
     chunks: [AtomicPtr<SpanEntry>; LEAF / CHUNK],
     pages: [AtomicPtr<SpanEntry>; LEAF / PAGE],
     /// By chunk, what the layer above knows of its density.
@@ -269,29 +271,31 @@ pub(crate) fn driver_view_at(addr: usize) -> Option<&'static SegmentEntry> {
     segment.driver_range().contains(&addr).then_some(segment)
 }
 
-/// As [`block_at`], for an address in a twin's second view. The block is given in that view.
-#[inline]
-pub(super) fn block_in_driver_view(addr: usize) -> Option<(Range<usize>, Addressing)> {
-    let segment = follow(&leaf(addr)?.driver_views[addr % LEAF / CHUNK])?;
-    let shift = (segment.driver_view()).wrapping_sub(segment.base.load(Relaxed));
-    // Past the segment's end, the rest of its last chunk has no spans in either view.
-    let twin = addr.wrapping_sub(shift);
-    let (block, addressing) = (span_at(twin)?.block_at(twin)?, segment.addressing());
-    let block = block.start.wrapping_add(shift)..block.end.wrapping_add(shift);
-    Some((block, addressing.shifted(shift)))
-}
-
 #[inline]
 pub(crate) fn span_at(addr: usize) -> Option<&'static SpanEntry> {
     leaf(addr)?.span_at(addr)
 }
 
-/// The block that holds `addr`, and how it is reached.
+/// The start and size of the block that holds `addr`, and how it is reached. For an address in a twin's
+/// second view, the block is given in that view.
 #[inline]
-pub(super) fn block_at(addr: usize) -> Option<(Range<usize>, Addressing)> {
-    let leaf = leaf(addr)?;
-    let segment = follow(&leaf.segments[addr % LEAF / CHUNK])?;
-    Some((leaf.span_at(addr)?.block_at(addr)?, segment.addressing()))
+pub(super) fn block_at(addr: usize) -> Option<(usize, usize, Addressing)> {
+    let (leaf, chunk) = (leaf(addr)?, addr % LEAF / CHUNK);
+    // Views start on chunks, so no two share one. The rest of a view's last chunk has no spans.
+    let (span, shift, segment) = match follow(&leaf.segments[chunk]) {
+        Some(segment) => (leaf.span_at(addr)?, 0, segment),
+        None => {
+            let segment = follow(&leaf.driver_views[chunk])?;
+            let shift = leaf.shifts[chunk].load(Relaxed);
+            (span_at(addr.wrapping_sub(shift))?, shift, segment)
+        }
+    };
+    let block = span.block_at(addr.wrapping_sub(shift))?;
+    let (start, size) = (
+        block.start.wrapping_add(shift),
+        block.end.wrapping_sub(block.start),
+    );
+    Some((start, size, segment.addressing().shifted(shift)))
 }
 
 /// As [`span_at`], for the path that every small free may take.
@@ -324,6 +328,10 @@ pub(crate) fn enter_segment(segment: &'static SegmentEntry) -> Option<()> {
     let rest = range.end..range.end.next_multiple_of(CHUNK);
     fill(rest.clone(), PAGE, |leaf| &leaf.pages, ptr::null());
     fill(rest, CHUNK, |leaf| &leaf.chunks, ptr::null());
+    for addr in second.clone().step_by(CHUNK) {
+        let shift = second.start.wrapping_sub(range.start);
+        leaf(addr)?.shifts[addr % LEAF / CHUNK].store(shift, Relaxed);
+    }
     fill(second, CHUNK, |leaf| &leaf.driver_views, segment);
     fill(range, CHUNK, |leaf| &leaf.segments, segment);
     Some(())

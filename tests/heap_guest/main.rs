@@ -6,6 +6,7 @@ mod in_place;
 #[allow(dead_code)]
 #[path = "../heap_common/model.rs"]
 mod model;
+mod on_use;
 mod refusals;
 mod twins;
 mod waits;

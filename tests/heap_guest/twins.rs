@@ -10,6 +10,7 @@ use cuheap_support::{isolated, kernels};
 
 use crate::forking::{forked, page_survives_a_fork};
 use crate::model::holds_only;
+use crate::on_use::long_vector;
 use crate::{MIB, counters};
 
 fn visible_pool() -> Pool {
@@ -28,6 +29,7 @@ fn for_each_safe_form(check: impl Fn(&mut [u8])) {
     check(&mut Pinned::<[u8]>::zeroed(MIB));
     check(&mut Pinned::<[u8]>::try_zeroed_in(MIB, &visible_pool()).unwrap());
     check(&mut zeros_in(PinnedAlloc));
+    check(&mut long_vector(0)[..MIB]);
     check(&mut zeros_in(Pool::new(Kind::Pinned, MIB).unwrap()));
 }
 
@@ -182,6 +184,7 @@ fn boxes_are_pinned_where_no_file_can_be_made() {
             queue.copy(&on_gpu, &mut pinned).unwrap();
             assert!(holds_only(&pinned, 6));
             assert_eq!(cuheap::stats().transfers(Route::Direct).calls, 2);
+            assert_eq!(kind_of(long_vector(1).as_ptr()), Kind::Pinned);
         });
     }
 }

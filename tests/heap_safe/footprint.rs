@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Barrier, mpsc};
 use std::{iter, thread};
 
-use cuheap::{Device, Kind, PinnedAlloc, Queue, trim, validate_heap};
+use cuheap::{Device, Kind, PinnedAlloc, Queue, kind_of, trim, validate_heap};
 use cuheap_support::{isolated, skip};
 use fastrand::Rng;
 
@@ -56,6 +56,12 @@ fn keep_to_two_cpus() {
     }
 }
 
+fn roomy(capacity: usize) -> Vec<u8> {
+    let mut buffer = Vec::with_capacity(capacity);
+    buffer.resize(200, 1);
+    black_box(buffer)
+}
+
 fn sparse_zeros() -> Vec<u8> {
     let (mut zeros, mut random) = (filled(1024 * MIB, 0), Rng::with_seed(0));
     (0..1000).for_each(|_| zeros[random.usize(..1024 * MIB)] = 1);
@@ -64,11 +70,6 @@ fn sparse_zeros() -> Vec<u8> {
 
 #[test]
 fn pages_that_are_not_touched_cost_nothing() {
-    let roomy = |capacity| {
-        let mut buffer = Vec::with_capacity(capacity);
-        buffer.resize(200, 1u8);
-        black_box(buffer)
-    };
     // With no GPU in use, the pinned policy costs no more.
     for variables in [PLAIN, PINNED] {
         isolated(variables, || {
@@ -77,6 +78,46 @@ fn pages_that_are_not_touched_cost_nothing() {
             let _buffers = Vec::from_iter(iter::repeat_n(MIB, 1000).map(roomy));
             let _larger = Vec::from_iter(iter::repeat_n(5 * MIB, 100).map(roomy));
             growth.assert_near(9 * MIB);
+        });
+    }
+}
+
+#[test]
+fn twins_of_short_blocks_cost_only_what_is_touched_beside_a_gpu_too() {
+    isolated(PINNED, || {
+        let (_queue, growth) = (Queue::open(0).unwrap(), Growth::from_now());
+        let buffers = Vec::from_iter(iter::repeat_n(MIB, 500).map(roomy));
+        growth.assert_near(2 * MIB);
+        assert_eq!(kind_of(buffers[0].as_ptr()), Kind::Pinned);
+        assert!(holds_only(&buffers[0], 1));
+    });
+}
+
+#[test]
+fn roomy_buffers_get_few_huge_pages_for_following_full_ones() {
+    isolated(PLAIN, || {
+        let growth = Growth::from_now();
+        (0..4).for_each(|_| drop(filled(16 * MIB, 1)));
+        let _full = [(); 4].map(|()| filled(16 * MIB, 1));
+        let _buffers = Vec::from_iter(iter::repeat_n(4 * MIB, 500).map(roomy));
+        growth.assert_near(66 * MIB);
+    });
+}
+
+#[test]
+fn a_block_that_follows_a_full_one_starts_on_huge_pages() {
+    for is_full in [true, false] {
+        isolated(PLAIN, || {
+            if !has_usual_huge_pages() {
+                return skip("needs huge pages of 2 MiB");
+            }
+            let mut first = roomy(20 * MIB);
+            black_box(&mut first).resize(if is_full { 20 * MIB } else { MIB }, 1);
+            let second = roomy(20 * MIB);
+            assert_eq!(
+                is_marked_huge(second.as_ptr().wrapping_add(10 * MIB)),
+                is_full
+            );
         });
     }
 }
@@ -243,12 +284,28 @@ fn shrunk_vectors_strand_no_segment() {
         });
     }
     isolated(PLAIN, || {
+        let (_queue, growth) = (Queue::open(0).unwrap(), Growth::from_now());
         let _vectors = shrunk(PinnedAlloc);
-        // Unpinning waits for kernels, so the one large segment is kept for reuse.
-        assert!(counters(Kind::Pinned).peak_reserved <= 72 * MIB);
-        trim();
-        assert!(counters(Kind::Pinned).reserved <= 8 * MIB);
+        growth.assert_near(3 * MIB);
+        // The empty segment goes back with no call of `trim`.
+        eventually(|| counters(Kind::Pinned).reserved <= 8 * MIB);
     });
+}
+
+#[test]
+fn a_copy_pins_no_segment_that_was_made_for_a_much_longer_block() {
+    // The first block that is ever copied may share a segment of up to 64 MiB.
+    for (is_first, temporary, copied) in [(true, 256, 40), (false, 60, 9), (false, 30, 2)] {
+        isolated(PINNED, || {
+            let _queue = Queue::open(0).unwrap();
+            let pinned =
+                |len| Some(filled(len, 1)).filter(|it| kind_of(it.as_ptr()) == Kind::Pinned);
+            let _earlier = (!is_first).then(|| pinned(2 * MIB).unwrap());
+            drop(black_box(Vec::<u8>::with_capacity(temporary * MIB)));
+            let _block = pinned(copied * MIB).unwrap();
+            eventually(|| counters(Kind::Pinned).reserved <= (copied + 8) * MIB);
+        });
+    }
 }
 
 /// This is what a data limit counts, and the most that a core dump holds or `mlockall` faults in.

@@ -1,5 +1,6 @@
 //! A segment: one mapping or managed allocation, and at most one registration.
 
+mod backing;
 mod file;
 mod views;
 
@@ -20,52 +21,11 @@ use crate::driver::{Refusal, Session};
 use crate::registry::meta::Zeroed;
 use crate::registry::{self, CHUNK, SegmentEntry};
 
+pub(crate) use backing::Backing;
 pub(super) use file::empty_forked_files;
 use views::Views;
+pub(crate) use views::any_registered_on_use;
 pub(super) use views::{KeptShared, LEASES, unregister_forked};
-
-/// Where a segment's memory comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-pub(crate) enum Backing {
-    Plain = 0,
-    /// A twin that is registered at once and stays pinned through a fork: for boxes and allocators.
-    Pinned,
-    /// A twin that is registered on first use and that a fork makes plain: for `Heap::new()`.
-    TwinHeap,
-    /// Registered at the program's own address.
-    Visible,
-    Managed,
-}
-
-impl Backing {
-    pub const ALL: [Self; 5] = [
-        Self::Plain,
-        Self::Pinned,
-        Self::TwinHeap,
-        Self::Visible,
-        Self::Managed,
-    ];
-
-    /// Undoes `backing as usize`.
-    #[inline]
-    pub fn from_index(index: impl Into<usize>) -> Self {
-        Self::ALL[index.into().min(Self::ALL.len() - 1)]
-    }
-
-    #[inline]
-    pub fn kind(self) -> Kind {
-        match self {
-            Self::Plain => Kind::Plain,
-            Self::Pinned | Self::TwinHeap | Self::Visible => Kind::Pinned,
-            Self::Managed => Kind::Managed,
-        }
-    }
-
-    fn is_twin(self) -> bool {
-        matches!(self, Self::Pinned | Self::TwinHeap)
-    }
-}
 
 /// `entry` comes first, so that the page map's pointer to it also points to the segment.
 #[repr(C)]
@@ -181,7 +141,11 @@ impl Segment {
                     Ok(())
                 })?;
             }
-            Backing::TwinHeap => {
+            Backing::TwinHeap | Backing::TwinOnUse => {
+                if backing == Backing::TwinOnUse {
+                    // Only the global heap has to do without the driver's word that there is a GPU.
+                    drop(Session::open()?);
+                }
                 let twin = pinned::within_limit(len, || Twin::with_private_view(len))?;
                 place(twin.programs.keep(), twin.drivers.keep());
                 return Ok(twin.private);
@@ -211,7 +175,7 @@ impl Segment {
         let (base, len) = (self.entry.range().start, self.len());
         let mut session = None;
         match self.backing() {
-            Backing::Pinned | Backing::TwinHeap => self.close_drivers_view()?,
+            backing if backing.is_twin() => self.close_drivers_view()?,
             _ if self.entry.kind() == Kind::Plain => {}
             // SAFETY: no block is left in the segment, so no work uses it.
             Backing::Visible => unsafe { pinned::unregister(base, len)? },
@@ -281,7 +245,9 @@ impl Segment {
     pub fn is_pageable(&self) -> bool {
         match self.backing() {
             Backing::Plain => true,
-            Backing::TwinHeap => self.is_demoted() || !self.has_registered_view(),
+            Backing::TwinHeap | Backing::TwinOnUse => {
+                self.is_demoted() || !self.has_registered_view()
+            }
             _ => false,
         }
     }
@@ -300,10 +266,10 @@ impl Segment {
         match self.backing() {
             Backing::Plain => purge(libc::MADV_DONTNEED),
             // If a fork makes the view private first, the kernel refuses this and zeros are written.
-            Backing::TwinHeap if !self.is_demoted() => {
+            Backing::TwinHeap | Backing::TwinOnUse if !self.is_demoted() => {
                 return self.while_unregistered(|| purge(libc::MADV_REMOVE));
             }
-            Backing::TwinHeap => {
+            Backing::TwinHeap | Backing::TwinOnUse => {
                 // Or a fork could copy the old bytes to private pages while the file's are going.
                 let no_fork = SEGMENTS.lock();
                 if !self.has_private_view() {

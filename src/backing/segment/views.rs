@@ -22,6 +22,14 @@ const BUSY: usize = 3;
 /// The copies that may be using the driver's view of the heap's twins. A fork waits for them.
 pub(in crate::backing) static LEASES: Gate = Gate::new();
 
+static ANY_REGISTERED_ON_USE: AtomicBool = AtomicBool::new(false);
+
+/// Whether the GPU has ever needed a twin that is registered on first use.
+#[inline]
+pub(crate) fn any_registered_on_use() -> bool {
+    ANY_REGISTERED_ON_USE.load(Relaxed)
+}
+
 pub(super) struct Views {
     state: AtomicUsize,
     /// Where the driver's view is mapped, or 0. Once the driver is done with it, it still reaches the file.
@@ -34,7 +42,8 @@ pub(super) struct Views {
     charged: AtomicBool,
     /// The private view's address; 0 if there is none, or once it has been used.
     pub(super) private: AtomicUsize,
-    /// Set if the private view could not be moved, or if other code has registered the program's.
+    /// Set if the backing lasts through a fork, if the private view could not be moved, or if other code
+    /// has registered the program's.
     stays_shared: AtomicBool,
     /// How many [`KeptShared`] there are.
     keepers: AtomicUsize,
@@ -81,7 +90,7 @@ impl Segment {
         self.views
             .private
             .store(private.map_or(0, OsMapping::keep), Relaxed);
-        self.views.stays_shared.store(false, Relaxed);
+        (self.views.stays_shared).store(self.backing() == Backing::TwinOnUse, Relaxed);
         self.views.file.store(self.entry.driver_view(), Relaxed);
         self.views.charged.store(true, Relaxed);
         self.unclaim(if is_registered {
@@ -116,9 +125,9 @@ impl Segment {
         }
     }
 
-    /// Gives a new twin of the heap's all its pages. That is much quicker than faulting them in.
+    /// Gives a new twin all its pages, if it has none. That is much quicker than faulting them in.
     pub fn populate(&self) {
-        if self.backing() == Backing::TwinHeap {
+        if self.backing().is_registered_on_use() {
             self.populate_through(self.entry.range());
         }
     }
@@ -172,6 +181,7 @@ impl Segment {
         match registered {
             Ok(()) => {
                 self.unclaim(REGISTERED);
+                ANY_REGISTERED_ON_USE.store(true, Relaxed);
                 janitor::start();
             }
             Err(refusal) => {
@@ -257,9 +267,14 @@ impl Segment {
         self.backing() == Backing::TwinHeap && !self.has_private_view()
     }
 
-    /// Whether this is a twin of the heap's that no fork has made private.
+    /// Whether this twin is registered on first use, and the program still sees its file's own pages.
     pub(in crate::backing) fn has_private_view(&self) -> bool {
         self.views.private.load(Relaxed) != 0
+    }
+
+    /// Whether a fork would put the private view in place of the program's.
+    pub(in crate::backing) fn may_be_made_private(&self) -> bool {
+        self.has_private_view() && !self.views.stays_shared.load(Relaxed)
     }
 
     /// With the list of segments locked, keeps forks from ever making it private.

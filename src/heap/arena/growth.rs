@@ -1,14 +1,15 @@
 //! How an arena gets segments and gives memory back. All of it runs with no lock held, so a slow
 //! pin stalls only the thread that needs it.
 
+use std::alloc::Layout;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Arena, Intent};
-use crate::backing::{Backing, Segment, for_each_segment, huge, janitor, os, release};
+use crate::backing::{Backing, Segment, huge, janitor, os, release};
 use crate::base::sync::Guard;
 use crate::config::{Key, settings};
 use crate::driver::{self, Advice, Refusal, Session};
-use crate::heap::pages::{Fit, Pages, SHARED_SEGMENT_MAX};
+use crate::heap::pages::{Fit, Pages};
 use crate::heap::shard::CACHED_SPAN_MAX;
 use crate::heap::span::Span;
 use crate::heap::{density, marks};
@@ -37,7 +38,7 @@ impl Arena {
     fn find_room(self, len: usize, align: usize, intent: Intent) -> Result<&'static Span, Refusal> {
         let search = |fit| self.pages().lock().take(len, align, fit);
         let found_more = match self.0 {
-            Backing::Plain => false,
+            Backing::Plain | Backing::TwinOnUse => false,
             Backing::Managed => Self::free_advised(),
             _ => self.recycle_forked() || self.pin_reserve(),
         };
@@ -104,6 +105,13 @@ impl Arena {
         from_new(least)
     }
 
+    /// Whether a large block would need no new segment, once any `CUHEAP_RESERVE` has been pinned.
+    pub fn has_room_for(self, layout: Layout) -> bool {
+        let len = layout.size().next_multiple_of(PAGE);
+        let has_room = || self.pages().lock().has_room(len, layout.align());
+        has_room() || self.0 == Backing::Pinned && self.pin_reserve() && has_room()
+    }
+
     /// Makes twins again of the empty, registered ones that a fork made plain. Says whether it made any.
     fn recycle_forked(self) -> bool {
         let is_left_over = |_: &Pages, span: &Span| span.is_demoted() && span.needs_driver();
@@ -131,14 +139,7 @@ impl Arena {
         if self == Self::PLAIN {
             return least.next_multiple_of(CHUNK);
         }
-        let mut held = 0;
-        for_each_segment(|segment| {
-            if segment.backing() == self.0 && !segment.is_demoted() {
-                held += segment.len();
-            }
-        });
-        // So that about 3% at most is held ahead of need.
-        let usual = (held / 32).clamp(CHUNK, SHARED_SEGMENT_MAX) / CHUNK * CHUNK;
+        let usual = self.pages().lock().usual_segment();
         let wanted = match intent {
             Intent::Growing => least.saturating_add(least / 4).min(isize::MAX as usize),
             _ => least,
@@ -278,7 +279,9 @@ impl Arena {
     pub(super) fn limit_idle(self, pages: Guard<'_, Pages>) {
         let excess = pages.allowance.excess(pages.dirty);
         drop(pages);
-        if excess > 0 && matches!(self.0, Backing::Plain | Backing::TwinHeap) && !janitor::summon()
+        if excess > 0
+            && (self == Self::PLAIN || self.0.is_registered_on_use())
+            && !janitor::summon()
         {
             self.pages().lock().allowance.purged.add(excess);
             density::on_early_purge(self.purge(excess));

@@ -33,13 +33,14 @@ impl Arena {
             None => {
                 let count = shard.plan_fetch(len);
                 let (hoards, fills) = (shard.has_extra(), shard.has_filled(class));
+                let trades = shard.has_traded(class);
                 drop(shard);
                 if hoards {
                     janitor::summon();
                 }
                 let mut spans = self.take_spans(len, align, Fit::Resident, count);
                 if spans.first().is_none() {
-                    if let Some(taken) = self.take_from_orphans(class, out) {
+                    if let Some(taken) = self.take_from_others(class, trades, out) {
                         return Ok(taken);
                     }
                     self.gather_idle(owner, count * len);
@@ -63,18 +64,26 @@ impl Arena {
         Ok(shard.take_blocks(class, out))
     }
 
-    fn take_from_orphans(self, class: Class, out: &mut [usize]) -> Option<usize> {
-        let mut taken = self
+    /// Before the heap grows, takes the free blocks of ended threads. Blocks that pass between threads pile
+    /// up in some shards while others run short, so a shard that `trades` them takes such a surplus too.
+    fn take_from_others(self, class: Class, trades: bool, out: &mut [usize]) -> Option<usize> {
+        let mut left = self
             .orphans()
             .map(|shard| shard.lock().take_blocks(class, out));
-        taken.find(|&taken| taken > 0)
+        left.find(|&taken| taken > 0).or_else(|| {
+            let mut surplus = trades
+                .then(|| self.shards())?
+                .map(|shard| shard.lock().take_surplus(class, out));
+            surplus.find(|&taken| taken > 0)
+        })
     }
 
     /// Frees small blocks of this arena and one class, with one lock for each shard that owns any.
+    /// `freer` is the shard of the thread that freed them.
     ///
     /// # Safety
     /// The blocks are allocated and unmarked, and are not used again.
-    pub unsafe fn put_blocks(self, class: Class, mut blocks: &mut [usize]) {
+    pub unsafe fn put_blocks(self, class: Class, mut blocks: &mut [usize], freer: u8) {
         while let Some(&first) = blocks.first() {
             // SAFETY: the block is small, and is still allocated.
             let owner = unsafe { Span::slab_at(first) }.owner.get();
@@ -88,6 +97,9 @@ impl Arena {
                     blocks[others] = addr;
                     (next, others) = (next + 1, others + 1);
                 }
+            }
+            if owner != freer {
+                shard.note_traded(class);
             }
             let overflow = shard.overflow();
             drop(shard);

@@ -14,7 +14,8 @@ use crate::base::list::List;
 use crate::registry::meta::Zeroed;
 use crate::registry::{self, CHUNK, PAGE};
 
-pub(super) use search::{Fit, SHARED_SEGMENT_MAX};
+pub(super) use search::Fit;
+use search::SHARED_SEGMENT_MAX;
 
 const LISTS: usize = 256;
 
@@ -173,13 +174,25 @@ impl Pages {
     /// Takes `len` bytes at a multiple of `align` out of a free span that has them.
     pub fn carve(
         &mut self,
-        mut span: &'static Span,
+        span: &'static Span,
         len: usize,
         align: usize,
     ) -> Option<&'static Span> {
+        self.carve_for(span, len, align, len)
+    }
+
+    /// As [`carve`](Self::carve), for a block that may grow to `room`. That decides what an empty
+    /// segment is kept for.
+    fn carve_for(
+        &mut self,
+        mut span: &'static Span,
+        len: usize,
+        align: usize,
+        room: usize,
+    ) -> Option<&'static Span> {
         self.unfile(span);
         if let Some(segment) = span.segment.get().filter(|_| span.is_whole_segment()) {
-            let is_large = len > CACHED_SPAN_MAX || span.len.get() > SHARED_SEGMENT_MAX;
+            let is_large = room > CACHED_SPAN_MAX || span.len.get() > SHARED_SEGMENT_MAX;
             (segment.for_large).store(is_large && !self.is_reserve(span), Relaxed);
         }
         let start = span.base().next_multiple_of(align);
@@ -240,7 +253,7 @@ impl Pages {
     pub fn take_dirty(&mut self, backing: Backing, most: usize) -> Option<&'static Span> {
         let sets = match backing {
             Backing::Plain => &self.sets[FIRST..=FIRST],
-            Backing::TwinHeap => &self.sets[..],
+            Backing::TwinHeap | Backing::TwinOnUse => &self.sets[..],
             _ => return None,
         };
         let lists = sets.iter().rev().flat_map(|set| set.lists.iter().rev());

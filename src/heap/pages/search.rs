@@ -3,17 +3,17 @@
 use std::ops::RangeInclusive;
 
 use super::{FIRST, Pages, SECOND, list_for};
-use crate::backing::{Backing, Segment};
+use crate::backing::{self, Backing, Segment};
 use crate::base::list::List;
 use crate::heap::shard::CACHED_SPAN_MAX;
 use crate::heap::span::Span;
-use crate::registry::PAGE;
+use crate::registry::{CHUNK, PAGE};
 
 /// How far down one list an ordinary search looks.
 const PATIENCE: usize = 12;
 /// A larger segment that costs memory was made for one block. Small tenants would keep it from
 /// being released, so it takes only blocks of an eighth of its size or more.
-pub(in crate::heap) const SHARED_SEGMENT_MAX: usize = 32 << 20;
+pub(super) const SHARED_SEGMENT_MAX: usize = 32 << 20;
 /// A growing block is best placed where it can become this many times as long.
 const AMPLE: usize = 16;
 
@@ -25,6 +25,17 @@ pub(in crate::heap) enum Fit {
     Good,
     /// Anything at all, because no new segment can be had.
     Any,
+    /// Room for a block that is still short. Once it is freed, a shard lends its span to any other.
+    RoomForShort,
+}
+
+impl Fit {
+    fn room_for(len: usize) -> Self {
+        match len <= CACHED_SPAN_MAX {
+            true => Self::RoomForShort,
+            false => Self::Resident,
+        }
+    }
 }
 
 impl Pages {
@@ -34,13 +45,23 @@ impl Pages {
         self.carve(span, len, align)
     }
 
+    /// The size of a segment that is to hold several blocks. It keeps about 3% ahead of need.
+    pub fn usual_segment(&self) -> usize {
+        (self.allowance.used / 32).clamp(CHUNK, SHARED_SEGMENT_MAX) / CHUNK * CHUNK
+    }
+
+    pub fn has_room(&mut self, len: usize, align: usize) -> bool {
+        self.find(len, align, Fit::Good).is_some()
+    }
+
     /// As `take`, from the start of a much longer span, so that the block can grow where it lies.
     pub fn take_with_room(&mut self, len: usize, align: usize) -> Option<&'static Span> {
         let mut lens = [AMPLE, 4, 2]
             .into_iter()
             .map(|times| len.saturating_mul(times));
-        let span = lens.find_map(|room| self.find(room, align, Fit::Resident))?;
-        self.carve(span, len, align)
+        let (span, room) =
+            lens.find_map(|room| Some((self.find(room, align, Fit::room_for(len))?, room)))?;
+        self.carve_for(span, len, align, room)
     }
 
     /// As `take`, from an empty segment of one of these `sizes` that last held large blocks.
@@ -64,7 +85,7 @@ impl Pages {
         let free_after = span.after.get().filter(|after| after.is_free());
         len >= old + old / 2
             && old + free_after.map_or(0, |after| after.len.get()) < ample
-            && self.find(ample, PAGE, Fit::Resident).is_some()
+            && self.find(ample, PAGE, Fit::room_for(len)).is_some()
     }
 
     fn find(&mut self, len: usize, align: usize, fit: Fit) -> Option<&'static Span> {
@@ -102,15 +123,32 @@ impl Pages {
             (_, Backing::Plain) => span.dirty().start == span.base() && span.dirty().len() >= len,
             _ => {
                 let size = span.segment.get().map_or(0, Segment::len);
+                let is_too_large = (len < size / 2 || fit == Fit::RoomForShort)
+                    && self.would_pin_in_vain(span, size);
                 match (
                     usize::from(span.filed.get()) == FIRST + 1,
                     len > CACHED_SPAN_MAX,
                 ) {
                     (is_for_small, false) => is_for_small,
-                    (true, true) => span.is_whole_segment() || self.is_reserve(span),
-                    (false, true) => size <= SHARED_SEGMENT_MAX || len >= size / 8,
+                    (true, true) => {
+                        span.is_whole_segment() && !is_too_large || self.is_reserve(span)
+                    }
+                    (false, true) => {
+                        !is_too_large && (size <= SHARED_SEGMENT_MAX || len >= size / 8)
+                    }
                 }
             }
         }
+    }
+
+    /// Whether the segment of `span`, which has `size` bytes, was made for a block that the GPU never saw.
+    /// One copy of a smaller tenant would register all of it, and then it could not go back. A program
+    /// that has copied no such block gets to reuse more.
+    fn would_pin_in_vain(&self, span: &Span, size: usize) -> bool {
+        let ordinary = match backing::any_registered_on_use() {
+            true => self.usual_segment(),
+            false => SHARED_SEGMENT_MAX,
+        };
+        size > 2 * ordinary && span.segment.get().is_some_and(Segment::is_pageable)
     }
 }

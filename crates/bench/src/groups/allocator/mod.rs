@@ -70,8 +70,8 @@ pub fn measure(worker: &Worker, workload: usize, threads: usize) -> Result<()> {
             "the heap was not all pinned:\n{}",
             cuheap::stats()
         );
-        // The resident peak could count a twin's pages twice. Pinned segments are wholly resident
-        // when they are new, so those already returned can be added back.
+        // The resident peak could count a twin's pages twice. The segments that have been returned
+        // are added back whole, which is the most that they can have held.
         (memory::held()? + (pinned.peak_reserved - pinned.reserved)).saturating_sub(for_driver)
     } else {
         memory::peak_resident()?

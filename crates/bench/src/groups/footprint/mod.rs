@@ -70,11 +70,13 @@ const fn case(name: &'static str, program: Program, modes: &'static [Mode]) -> C
     }
 }
 
-const CASES: [Case; 12] = {
+const CASES: [Case; 15] = {
     use programs::*;
     [
         case("sparse writes to 1 GiB", sparse_writes, &[Plain]),
-        case("1,000 roomy buffers", roomy_buffers, &[Plain]),
+        case("1,000 roomy buffers", roomy_buffers, &[Plain, Pinned]),
+        case("roomy buffers after full ones", roomy_after_full, &[Plain]),
+        case("200 grown vectors", grown_vectors, &[Plain]),
         case("200 threads hold 8 MiB", holding_threads, &[Plain]),
         case("200 threads asleep, trimmed", trimmed_sleepers, &[Plain]),
         Case {
@@ -85,10 +87,19 @@ const CASES: [Case; 12] = {
             cores: Some(2),
             ..case("one thread frees, peak", one_thread_frees, &[Plain])
         },
-        case("Vec of 1,100 MiB, peak", growing_vector, &[Plain, Pinned]),
+        case(
+            "Vec of 1,100 MiB, peak",
+            growing_vector,
+            &[Plain, Pinned, PinnedAlloc],
+        ),
         case(
             "30 shrunk vectors",
             shrunk_vectors,
+            &[Plain, Pinned, PinnedAlloc],
+        ),
+        case(
+            "30 shrunk from 1 to 256 MiB",
+            shrunk_from_many_sizes,
             &[Plain, Pinned, PinnedAlloc],
         ),
         case("185 forks", forks, &[Plain, Pinned]),

@@ -28,12 +28,19 @@ pub fn sparse_writes(gauge: &Gauge) -> Result<usize> {
 }
 
 pub fn roomy_buffers(gauge: &Gauge) -> Result<usize> {
-    let buffer = |_| {
-        let mut buffer = Vec::with_capacity(MIB);
-        buffer.resize(200, 1u8);
-        buffer
-    };
-    gauge.holding(Vec::from_iter((0..1000).map(buffer)))
+    gauge.holding(roomy(1000, MIB))
+}
+
+pub fn roomy_after_full(gauge: &Gauge) -> Result<usize> {
+    let full = || black_box(vec![1u8; 16 * MIB]);
+    (0..4).for_each(|_| drop(full()));
+    gauge.holding(([(); 4].map(|()| full()), roomy(1000, 4 * MIB)))
+}
+
+pub fn grown_vectors(gauge: &Gauge) -> Result<usize> {
+    let rng = &mut Rng::with_seed(0);
+    let vector = |_| grown(spread(rng, MIB, 8 * MIB), Global);
+    gauge.holding(Vec::from_iter((0..200).map(vector)))
 }
 
 pub fn holding_threads(gauge: &Gauge) -> Result<usize> {
@@ -86,22 +93,29 @@ pub fn one_thread_frees(gauge: &Gauge) -> Result<usize> {
 
 pub fn growing_vector(gauge: &Gauge) -> Result<usize> {
     gauge.peak(|| {
-        let (mut grown, piece) = (Vec::new(), [1u8; 4 * KIB]);
-        while grown.len() < 1100 * MIB {
-            black_box(&mut grown).extend_from_slice(&piece);
+        match gauge.mode {
+            Mode::PinnedAlloc => drop(grown(1100 * MIB, PinnedAlloc)),
+            _ => drop(grown(1100 * MIB, Global)),
         }
         Ok(())
     })
 }
 
 pub fn shrunk_vectors(gauge: &Gauge) -> Result<usize> {
-    fn shrink_in(allocator: impl Allocator + Clone, gauge: &Gauge) -> Result<usize> {
-        let vector = |_| shrunk(&[1; KEPT], 64 * MIB, allocator.clone());
-        gauge.holding(Vec::from_iter((0..30).map(vector)))
-    }
+    shrink_from([64 * MIB; 30], gauge)
+}
+
+pub fn shrunk_from_many_sizes(gauge: &Gauge) -> Result<usize> {
+    let rng = &mut Rng::with_seed(0);
+    shrink_from([(); 30].map(|()| spread(rng, MIB, 256 * MIB)), gauge)
+}
+
+fn shrink_from(capacities: [usize; 30], gauge: &Gauge) -> Result<usize> {
     match gauge.mode {
-        Mode::PinnedAlloc => shrink_in(PinnedAlloc, gauge),
-        _ => shrink_in(Global, gauge),
+        Mode::PinnedAlloc => {
+            gauge.holding(capacities.map(|it| shrunk(&[1; KEPT], it, PinnedAlloc)))
+        }
+        _ => gauge.holding(capacities.map(|it| shrunk(&[1; KEPT], it, Global))),
     }
 }
 
@@ -139,6 +153,25 @@ fn blocks(rng: &mut Rng, most: usize, mut total: usize) -> impl Iterator<Item = 
         total -= size;
         (size > 0).then(|| black_box(vec![1; size]))
     })
+}
+
+/// Buffers of this `capacity`, with 200 bytes in each.
+fn roomy(count: usize, capacity: usize) -> Vec<Vec<u8>> {
+    let buffer = |_| {
+        let mut buffer = Vec::with_capacity(capacity);
+        buffer.resize(200, 1u8);
+        buffer
+    };
+    (0..count).map(buffer).collect()
+}
+
+/// A vector that has been extended to `len`, a page at a time.
+fn grown<A: Allocator>(len: usize, allocator: A) -> allocator_api2::vec::Vec<u8, A> {
+    let mut vector = allocator_api2::vec::Vec::new_in(allocator);
+    while vector.len() < len {
+        black_box(&mut vector).extend_from_slice(&[1; 4 * KIB]);
+    }
+    vector
 }
 
 /// Fills 4 MiB of blocks of many sizes, and frees them all.

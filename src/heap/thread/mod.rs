@@ -1,4 +1,6 @@
-//! Each thread's shard and route, and how it uses its cache of the global heap's small blocks.
+//! Each thread's shard and route, and the list of threads, through which their caches are emptied.
+
+mod batches;
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -9,8 +11,6 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 use super::arena::{Arena, SHARD_USERS, SHARDS, SHARDS_USED};
 use super::cache::{self, Bin, Cache, SLOTS};
 use super::class::Class;
-use super::density;
-use super::span::Span;
 use crate::backing::{Backing, janitor};
 use crate::base::Kind;
 use crate::base::list::{Links, List, ListItem};
@@ -19,12 +19,8 @@ use crate::base::sync::Lock;
 use crate::driver::Refusal;
 use crate::registry::meta::Zeroed;
 
-/// The most blocks that one refill takes.
-const BATCH_MAX: usize = 128;
 /// The caches of this many shards are worth a thread to empty them.
 const SHARDS_WORTH_A_JANITOR: usize = 6;
-/// One refill in this many stands for the rest in the work that is done now and then.
-const SAMPLE: u8 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -35,14 +31,7 @@ enum Stage {
     Ended,
 }
 
-/// Which way blocks are going: out of a bin, which stops when it is empty, or into it.
-#[derive(Clone, Copy)]
-enum Flow {
-    Out,
-    In,
-}
-
-/// Other threads touch only the atomics, and `links` under the list's lock.
+/// Other threads touch only the atomics, and `links` and `shard` under the list's lock.
 #[repr(C)]
 pub(super) struct Thread {
     /// The fast path makes one test: that a block's last offset is below this limit, of which
@@ -53,7 +42,7 @@ pub(super) struct Thread {
     /// The bytes in the cache at the last round.
     last_seen: AtomicUsize,
     refills: Cell<u8>,
-    /// By [`Flow`], a bit for each class whose bin last stopped that flow.
+    /// A bit for each class whose bin was last found empty, and one for each that was last found full.
     stopped: [Cell<u64>; 2],
     home: AtomicU8,
     /// Whether `fast_limits` and `home` follow the settings. It is false in a scope.
@@ -66,7 +55,8 @@ pub(super) struct Thread {
     links: Links<Self>,
 }
 
-// SAFETY: only the thread itself touches the cells, but for `links`, which the list's lock guards.
+// SAFETY: only the thread itself touches the cells, but for `links` and `shard`, which change only under
+// the list's lock.
 unsafe impl Sync for Thread {}
 
 impl ListItem for Thread {
@@ -249,91 +239,6 @@ impl Thread {
             .iter()
             .for_each(|limit| limit.store(0, SeqCst));
     }
-
-    /// Notes that a bin has stopped `flow`, and says whether it last stopped the other.
-    #[inline]
-    fn note_stop(&self, class: Class, flow: Flow) -> bool {
-        let (this, other) = (
-            &self.stopped[flow as usize],
-            &self.stopped[1 - flow as usize],
-        );
-        let bit = 1 << class.index();
-        this.set(this.get() | bit);
-        other.replace(other.get() & !bit) & bit != 0
-    }
-
-    /// Widens a full bin, or else returns a batch of its blocks to their slabs.
-    pub fn make_room(&self, class: Class) {
-        let has_turned = self.note_stop(class, Flow::In);
-        if !self.cache.widen(class, has_turned) {
-            let capacity = self.bin(class).capacity();
-            self.shed(class, capacity - self.cache.batch(class, has_turned));
-        }
-    }
-
-    /// Takes a batch from the home arena: one block for the caller, and the rest for the bin.
-    #[inline]
-    pub fn refill(&self, class: Class) -> Result<usize, Refusal> {
-        let bin = self.bin(class);
-        if !bin.is_empty() {
-            // It has holes, and perhaps blocks below them.
-            self.shed(class, usize::MAX);
-            if let Some(addr) = bin.pop() {
-                return Ok(addr);
-            }
-        }
-        let has_turned = self.note_stop(class, Flow::Out);
-        self.cache.widen(class, has_turned);
-        // Not straight into the bin, because getting a segment may run code that allocates.
-        let mut batch = [0; BATCH_MAX];
-        let batch = &mut batch[..self.cache.batch(class, has_turned).clamp(1, BATCH_MAX)];
-        let home = self.home();
-        let taken = home.take_blocks(class, self.shard.get(), batch)?;
-        batch[..taken]
-            .iter()
-            .for_each(|&addr| prefetch_for_writing(addr));
-        let (first, rest) = (batch[0], &mut batch[1..taken]);
-        if home != self.home() || !bin.fill(rest) {
-            // SAFETY: the blocks were just taken.
-            unsafe { home.put_blocks(class, rest) };
-        }
-        self.refills.update(|count| (count + 1) % SAMPLE);
-        if self.refills.get() == 0 {
-            // SAFETY: the block is small, and was just taken.
-            density::on_busy_slab(unsafe { Span::slab_at(first) });
-            janitor::stand_in();
-        }
-        Ok(first)
-    }
-
-    /// Returns all but the newest `keep` blocks of a bin to their slabs.
-    fn shed(&self, class: Class, keep: usize) {
-        let shed = |blocks: &mut [usize]| {
-            let count = blocks.len().saturating_sub(keep);
-            // SAFETY: cached blocks are allocated, unmarked and from the home arena.
-            unsafe { self.home().put_blocks(class, &mut blocks[..count]) };
-            count
-        };
-        if !self.bin(class).is_empty() {
-            // SAFETY: only its own thread calls this, and freeing blocks runs nothing that uses a cache.
-            unsafe { self.cache.with_blocks(class, shed) };
-        }
-    }
-
-    pub fn flush(&self) {
-        Class::all().for_each(|class| self.shed(class, 0));
-    }
-}
-
-/// Another core may hold a block's first line, and fetching a batch of them at once hides the wait.
-/// A prefetch never faults, so it migrates no managed page.
-#[inline(always)]
-fn prefetch_for_writing(_addr: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: it is only a hint. The intrinsic would need a target feature to ask for writing.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _addr, options(nostack, readonly, preserves_flags));
-    }
 }
 
 /// Has every thread read the settings again, at its next allocation.
@@ -350,7 +255,7 @@ fn collect_from(chosen: impl Fn(&Thread) -> bool) {
     for thread in threads.attached.iter() {
         if !ptr::eq(thread, current()) && thread.cache.bytes() > 0 && chosen(thread) {
             // SAFETY: a thread closes its cache only with the list locked.
-            unsafe { thread.cache.collect(&mut threads.scratch) };
+            unsafe { thread.cache.collect(&mut threads.scratch, thread.shard()) };
         }
     }
 }
