@@ -193,16 +193,32 @@ impl Cache {
         self.bytes_by(Bin::blocks)
     }
 
-    /// Gives a bin more room if the budget has it, and says whether it did.
+    /// Gives a bin more room if the budget has it, and says whether it did. A bin whose flow
+    /// `has_turned` would have gained from holding more. Any other only needs room for one batch.
     #[inline]
-    pub fn widen(&self, class: Class) -> bool {
-        self.bin(class).capacity() < class.layout().cached.into() && self.ask_for_room(class)
+    pub fn widen(&self, class: Class, has_turned: bool) -> bool {
+        let limit = match has_turned {
+            true => class.layout().cached,
+            false => class.layout().cached_one_way,
+        };
+        self.bin(class).capacity() < limit.into() && self.ask_for_room(class, limit.into())
+    }
+
+    /// How many blocks a bin takes when it is empty, or gives up when it is full. Half its room is left for
+    /// the flow to turn, unless that `is_steady`.
+    #[inline]
+    pub fn batch(&self, class: Class, is_steady: bool) -> usize {
+        let capacity = self.bin(class).capacity();
+        match is_steady && capacity <= class.layout().cached_one_way.into() {
+            true => capacity,
+            false => capacity.div_ceil(2),
+        }
     }
 
     #[inline(never)]
-    fn ask_for_room(&self, class: Class) -> bool {
+    fn ask_for_room(&self, class: Class, limit: usize) -> bool {
         let (bin, layout, held) = (self.bin(class), class.layout(), self.lock.lock());
-        let wanted = (4 * bin.capacity()).max(SHORT).min(layout.cached.into());
+        let wanted = (4 * bin.capacity()).max(SHORT).min(limit);
         let granted = GRANTED.load(Relaxed);
         let most = match granted < BUDGET {
             true => wanted,
@@ -259,11 +275,11 @@ impl Cache {
         bin.len.store((blocks.len() - dropped) as u32, Release);
     }
 
-    /// Returns another thread's blocks to their slabs, and its room to the budget.
+    /// Returns the blocks of another thread, which uses `shard`, to their slabs, and its room to the budget.
     ///
     /// # Safety
     /// The cache is not closed meanwhile.
-    pub unsafe fn collect(&self, scratch: &mut [usize; SLOTS]) {
+    pub unsafe fn collect(&self, scratch: &mut [usize; SLOTS], shard: u8) {
         let (_held, mut rest) = (self.lock.lock(), &mut scratch[..]);
         let taken = self.bins.each_ref().map(|bin| {
             let (slots, blocks) = (bin.in_use(), std::mem::take(&mut rest));
@@ -294,7 +310,7 @@ impl Cache {
             // and of one arena.
             unsafe {
                 if let Some(&first) = blocks[..count].first() {
-                    Arena::of(Span::slab_at(first)).put_blocks(class, &mut blocks[..count]);
+                    Arena::of(Span::slab_at(first)).put_blocks(class, &mut blocks[..count], shard);
                 }
             }
         }
