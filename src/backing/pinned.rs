@@ -48,6 +48,7 @@ pub(super) fn within_limit<T>(
 pub(super) fn obtain_visible(session: &Session, len: usize) -> Result<(usize, u64), Refusal> {
     within_limit(len, || {
         let mapping = OsMapping::dense(len)?;
+        driver::numa::prefer_home(mapping.range());
         // A fork makes private pages copy-on-write, and the parent's next write then moves it off
         // the page that the GPU holds. So the fork passes these by, and the child is given a copy.
         mapping.advise(libc::MADV_DONTFORK);

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use super::os::{self, MADV_COLLAPSE, MADV_POPULATE_WRITE, OsMapping};
 use super::touch;
 use crate::config::machine::{huge_page_size, page_size};
-use crate::driver::Refusal;
+use crate::driver::{Refusal, numa};
 
 pub(super) struct Twin {
     pub programs: OsMapping,
@@ -109,6 +109,8 @@ pub(super) unsafe fn share_again(
 /// # Safety
 /// The view stays mapped and readable meanwhile.
 pub(super) unsafe fn populate(view: Range<usize>) {
+    // The preference is kept with the pages, so it holds for both views.
+    numa::prefer_home(view.clone());
     touch::in_parallel(view, |part| {
         let fault_in = |step| {
             for addr in part.clone().step_by(step) {

@@ -1,8 +1,9 @@
 //! Reads the kernel's text files without allocating.
 
 use std::ffi::CStr;
+use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Cursor, Read, Write};
 use std::os::fd::FromRawFd;
 
 /// Room for the longest path, and what precedes it on a line.
@@ -17,6 +18,16 @@ pub(crate) fn find_line<T>(path: &CStr, parse: impl FnMut(&str) -> Option<T>) ->
         (descriptor >= 0).then(|| File::from_raw_fd(descriptor))?
     };
     find_in(file, parse)
+}
+
+/// As [`find_line`], for a path that has to be put together.
+pub(crate) fn find_line_at<T>(
+    path: fmt::Arguments<'_>,
+    parse: impl FnMut(&str) -> Option<T>,
+) -> Option<T> {
+    let mut bytes = [0; libc::PATH_MAX as usize];
+    Cursor::new(&mut bytes[..]).write_fmt(path).ok()?;
+    find_line(CStr::from_bytes_until_nul(&bytes).ok()?, parse)
 }
 
 fn find_in<T>(mut text: impl Read, mut parse: impl FnMut(&str) -> Option<T>) -> Option<T> {

@@ -123,6 +123,11 @@ impl Affinity {
         unsafe { libc::CPU_COUNT(&self.0) as usize }
     }
 
+    pub fn has(&self, cpu: usize) -> bool {
+        // SAFETY: it only reads the set, within its size.
+        cpu < 8 * size_of_val(&self.0) && unsafe { libc::CPU_ISSET(cpu, &self.0) }
+    }
+
     pub(super) fn apply_to_this_thread(&self) {
         // SAFETY: the call is given the set's size.
         unsafe { libc::sched_setaffinity(0, size_of_val(&self.0), &self.0) };

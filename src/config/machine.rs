@@ -1,10 +1,8 @@
 //! The memory and CPUs that this process may use. `std`'s ways of asking allocate.
 
-use std::ffi::CStr;
-use std::io::{Cursor, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::base::file::find_line;
+use crate::base::file::{find_line, find_line_at};
 use crate::base::process::Affinity;
 
 /// Where one version of cgroups keeps its figures on memory.
@@ -121,10 +119,11 @@ struct Group<'a> {
 
 impl Group<'_> {
     fn read(&self, file: &str, parse: impl Fn(&str) -> Option<usize>) -> Option<usize> {
-        let (Self { controller, folder }, mut path) = (self, [0; libc::PATH_MAX as usize]);
-        let mut cursor = Cursor::new(&mut path[..]);
-        write!(cursor, "/sys/fs/cgroup/{controller}{folder}/{file}").ok()?;
-        find_line(CStr::from_bytes_until_nul(&path).ok()?, parse)
+        let Self { controller, folder } = self;
+        find_line_at(
+            format_args!("/sys/fs/cgroup/{controller}{folder}/{file}"),
+            parse,
+        )
     }
 
     fn number(&self, file: &str) -> Option<usize> {

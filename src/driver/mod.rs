@@ -7,6 +7,7 @@ mod backoff;
 mod context;
 mod lifetime;
 mod memory;
+pub(crate) mod numa;
 mod refusal;
 mod table;
 

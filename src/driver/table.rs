@@ -1,6 +1,6 @@
 //! The driver's entry points. Results are integers, because a newer driver has newer codes.
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use super::Refusal;
@@ -65,6 +65,7 @@ table! {
     }
     optional {
         version = c"cuDriverGetVersion"(*mut c_int);
+        pci_bus_id = c"cuDeviceGetPCIBusId"(*mut c_char, c_int, c_int);
         elapsed_v1 = c"cuEventElapsedTime"(*mut f32, Handle, Handle);
         elapsed_v2 = c"cuEventElapsedTime_v2"(*mut f32, Handle, Handle);
         parameter_info = c"cuFuncGetParamInfo"(Handle, usize, *mut usize, *mut usize);

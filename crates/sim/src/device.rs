@@ -45,6 +45,19 @@ fn uuid(device: i32) -> Result<[u8; 16]> {
     Ok([ordinal(device)? as u8 + 1; 16])
 }
 
+/// # Safety
+/// `out` is null, or has `room` writable bytes.
+unsafe fn write_text(text: &[u8], out: *mut u8, room: i32) -> Result {
+    require(!out.is_null() && room > 0, Error::INVALID_VALUE)?;
+    let len = text.len().min(room as usize - 1);
+    // SAFETY: `len` is less than `room`.
+    unsafe {
+        out.copy_from(text.as_ptr(), len);
+        out.add(len).write(0);
+    }
+    Ok(())
+}
+
 driver_calls! {
     fn cuDeviceGetCount(count: Out<i32>) {
         count.set(PLATFORM.gpus as i32)
@@ -57,14 +70,15 @@ driver_calls! {
 
     fn cuDeviceGetName(name: *mut u8, room: i32, device: i32) {
         ordinal(device)?;
-        require(!name.is_null() && room > 0, Error::INVALID_VALUE)?;
-        let len = NAME.len().min(room as usize - 1);
-        // SAFETY: the caller gave `room` bytes, and `len` is less.
-        unsafe {
-            name.copy_from(NAME.as_ptr(), len);
-            name.add(len).write(0);
-        }
-        Ok(())
+        // SAFETY: the caller gave `room` bytes.
+        unsafe { write_text(NAME, name, room) }
+    }
+
+    fn cuDeviceGetPCIBusId(id: *mut u8, room: i32, device: i32) {
+        // No machine has this domain, so the GPU is on no NUMA node.
+        let text = format!("FFFE:{:02X}:00.0", 0xCA + ordinal(device)?);
+        // SAFETY: the caller gave `room` bytes.
+        unsafe { write_text(text.as_bytes(), id, room) }
     }
 
     fn cuDeviceGetUuid(out: Out<[u8; 16]>, device: i32) {
