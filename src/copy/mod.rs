@@ -20,7 +20,7 @@ pub use ends::{Destination, Owned, Source, Tracked};
 pub use queue::Queue;
 
 pub(crate) use ends::{UNIFIED_ENDS, UnifiedEnds, unified_among};
-pub(crate) use file::FileCopy;
+pub(crate) use file::{BackgroundCopy, FileCopy};
 pub(crate) use plan::require_reachable;
 pub(crate) use shape::{Direction, Rows, Run, Shape};
 pub(crate) use staging::ask_for_huge_pages;

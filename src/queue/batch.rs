@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use super::blocks::{Cuboid, Rect, planes_between, rows_between};
+use super::file::BatchedRanges;
 use super::handle::{Aliased, Transfer};
 use super::pieces::{Piece, runs_of};
 use super::require_same_length;
@@ -34,6 +35,7 @@ impl Queue {
         Batch {
             queue: self,
             copies: Vec::new(),
+            files: BatchedRanges::default(),
         }
     }
 }
@@ -47,6 +49,7 @@ impl Queue {
 pub struct Batch<'a> {
     queue: &'a Queue,
     copies: Vec<(Box<dyn Pair + Send + 'a>, Selection<'a>)>,
+    pub(super) files: BatchedRanges<'a>,
 }
 
 /// Which elements of its two ends a copy moves.
@@ -136,9 +139,11 @@ impl<'a> Batch<'a> {
                 shape.map_err(|error| error.context(format_args!("copy {index}")))?,
             ));
         }
+        let start_files = self.files.prepare(self.queue, &call)?;
         // SAFETY: each shape has been checked against its ends, which track the copies. Destinations are
         // borrowed exclusively, so no two copies conflict.
         let fence = unsafe { self.queue.copy_many(&call, copies) }?;
+        let fence = start_files(fence);
         Ok(Transfer::borrowing(Aliased::new(()), fence))
     }
 }

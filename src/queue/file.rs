@@ -2,15 +2,24 @@
 
 use std::fmt;
 use std::fs::File;
+use std::sync::Arc;
 
+use super::Batch;
 use crate::Result;
-use crate::copy::{Destination, Direction, FileCopy, Queue, Source, unified_among};
-use crate::gpu::{ByteRange, Inspector};
+use crate::copy::{
+    BackgroundCopy, Destination, Direction, FileCopy, Queue, Source, Tracked, unified_among,
+};
+use crate::gpu::{ByteRange, Call, Fence, Fences, Inspector};
 use crate::heap::Scope;
 
 impl Queue {
     /// Begins a list of ranges to load from `file`. Several threads read it while the GPU takes what
-    /// they have read. The file's position is neither used nor moved.
+    /// they have read. The file's position is neither used nor moved. For a load that returns at once, see
+    /// [`Batch::load`].
+    ///
+    /// What is not in the page cache is read past it the first time, which is the quickest way from a disk,
+    /// and into it the second time. A file that was opened with `O_DIRECT` is always read past it, at any
+    /// offset.
     ///
     /// ```no_run
     /// # let queue = cuheap::Queue::open(0)?;
@@ -26,7 +35,8 @@ impl Queue {
     }
 
     /// Begins a list of ranges to save to `file`, which grows as needed. Several threads write it while
-    /// the GPU sends more. The file's position is neither used nor moved.
+    /// the GPU sends more. The file's position is neither used nor moved. For a save that returns at once,
+    /// see [`Batch::save`].
     ///
     /// ```no_run
     /// # let queue = cuheap::Queue::open(0)?;
@@ -166,5 +176,95 @@ impl<'a> FileRanges<'a> {
 impl fmt::Debug for FileRanges<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ranges of {:?}", self.ends.len(), self.file)
+    }
+}
+
+impl<'a> Batch<'a> {
+    /// Adds a load of the bytes at `offset` of `file` that fill `dst`, which must be a `Device` box or a
+    /// view of one.
+    ///
+    /// Another thread reads the file, as [`Queue::load_file`] does, and the errors of that come from the
+    /// [`Transfer`](crate::Transfer). A stream cannot wait for a disk, so a call that uses `dst` before the
+    /// load has ended waits for it. If the load fails, so does that call, until `dst` is loaded again.
+    ///
+    /// ```no_run
+    /// # async fn run(queue: &cuheap::Queue) -> Result<(), Box<dyn std::error::Error>> {
+    /// let file = std::sync::Arc::new(std::fs::File::open("model.bin")?);
+    /// let mut weights = cuheap::Device::<[f32]>::unwritten(queue, 1 << 20)?;
+    /// let mut batch = queue.batch();
+    /// batch.load(&file, 8, &mut weights);
+    /// batch.submit()?.await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn load<D>(&mut self, file: &'a Arc<File>, offset: u64, dst: D) -> &mut Self
+    where
+        D: Tracked + Destination + Send + 'a,
+    {
+        let end = Box::new(Erased(dst, D::byte_range_mut));
+        self.files.0.push((file, Direction::Up, offset, end));
+        self
+    }
+
+    /// Adds a save of `src`, which must be a `Device` box or a view of one, to `offset` of `file`.
+    ///
+    /// Another thread writes the file, as [`Queue::save_file`] does, and the errors of that come from the
+    /// [`Transfer`](crate::Transfer). A call that writes `src` before the save has ended waits for it.
+    pub fn save<S>(&mut self, file: &'a Arc<File>, offset: u64, src: S) -> &mut Self
+    where
+        S: Tracked + Send + 'a,
+    {
+        let end = Box::new(Erased(src, |src, inspector| S::byte_range(src, inspector)));
+        self.files.0.push((file, Direction::Down, offset, end));
+        self
+    }
+}
+
+/// The ranges of files in a [`Batch`], each with its offset.
+#[derive(Default)]
+pub(super) struct BatchedRanges<'a>(Vec<(&'a Arc<File>, Direction, u64, Box<dyn DeviceEnd + 'a>)>);
+
+/// An end that a batch owns, with its type erased.
+trait DeviceEnd: Send {
+    fn range(&mut self, inspector: &'static Inspector) -> ByteRange<'_>;
+}
+
+struct Erased<T>(
+    T,
+    for<'t> fn(&'t mut T, &'static Inspector) -> ByteRange<'t>,
+);
+
+impl<T: Send> DeviceEnd for Erased<T> {
+    fn range(&mut self, inspector: &'static Inspector) -> ByteRange<'_> {
+        self.1(&mut self.0, inspector)
+    }
+}
+
+impl BatchedRanges<'_> {
+    /// Checks the ends. What it gives starts the copies, and joins them to the fence of the batch's others.
+    pub(super) fn prepare<'s>(
+        &'s mut self,
+        queue: &'s Queue,
+        call: &'s Call,
+    ) -> Result<impl FnOnce(Option<Fence>) -> Option<Fence> + 's> {
+        let mut copies = Vec::<BackgroundCopy>::new();
+        for (index, (file, direction, offset, end)) in self.0.iter_mut().enumerate() {
+            let is_same = |copy: &BackgroundCopy| {
+                Arc::ptr_eq(copy.file, file) && copy.direction == *direction
+            };
+            let at = copies.iter().rposition(is_same).unwrap_or_else(|| {
+                copies.push(BackgroundCopy::new(file, *direction));
+                copies.len() - 1
+            });
+            (copies[at].add(queue, *offset, end.range(queue.inspector()?)))
+                .map_err(|error| error.context(format_args!("file range {index}")))?;
+        }
+        Ok(move |others: Option<Fence>| {
+            if copies.is_empty() {
+                return others;
+            }
+            let mut started = Fences::default();
+            (copies.into_iter()).for_each(|copy| started.insert(&copy.start(queue, call)));
+            Some(others.unwrap_or_else(Fence::passed).and(started))
+        })
     }
 }

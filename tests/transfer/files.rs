@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -10,6 +11,9 @@ use cuheap::{Device, ErrorKind, Queue, Unified};
 use cuheap_support::random;
 
 use crate::common::*;
+
+mod batched;
+mod cold;
 
 const SIZE: usize = 6 * MIB;
 
@@ -273,28 +277,28 @@ fn a_save_that_cannot_succeed_is_an_error_and_changes_nothing() {
     });
 }
 
+/// Gives `fcntl` a command about a write lock on all of `file`, and tells the type of lock that it leaves.
+fn control_lock(file: &File, command: i32) -> i32 {
+    // SAFETY: all zeros are a valid `flock`, which covers the whole file.
+    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+    lock.l_type = libc::F_WRLCK as _;
+    // SAFETY: the commands about locks take a `flock`.
+    let status = unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) };
+    assert_eq!(status, 0);
+    i32::from(lock.l_type)
+}
+
 /// A process loses its `fcntl` locks on a file when it closes any descriptor of that file.
 #[test]
 fn a_save_keeps_the_programs_lock_on_the_file() {
-    use std::os::fd::AsRawFd;
-
     let (queue, named) = (queue(), tempfile::NamedTempFile::new().unwrap());
     let file = File::create(named.path()).unwrap();
-    let control = |command| {
-        // SAFETY: all zeros are a valid `flock`, which covers the whole file.
-        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        lock.l_type = libc::F_WRLCK as _;
-        // SAFETY: both commands take a `flock`.
-        let status = unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) };
-        assert_eq!(status, 0);
-        i32::from(lock.l_type)
-    };
-    control(libc::F_SETLK);
+    control_lock(&file, libc::F_SETLK);
     let data = Device::<[u8]>::zeroed(&queue, 20 * MIB).unwrap();
     let mut save = queue.save_file(&file);
     save.range(0, &data);
     save.run().unwrap();
-    assert_eq!(control(libc::F_OFD_GETLK), libc::F_WRLCK);
+    assert_eq!(control_lock(&file, libc::F_OFD_GETLK), libc::F_WRLCK);
 }
 
 #[test]

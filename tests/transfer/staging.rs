@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cuheap::{Device, Kind, Path, Pinned, Queue, stats};
-use cuheap_support::{random, sim};
+use cuheap_support::{Gate, on_simulator, random, sim};
 
 use crate::common::*;
 
@@ -37,8 +37,97 @@ fn helpers_start_on_first_need_and_sleep_when_idle() {
         round_trip(&queue, 1, 1000);
         // A small download takes a slot, in the least that can be pinned, but no lane.
         assert_eq!((helpers(), most_pinned()), (vec![], 2 * MIB));
-        round_trip(&queue, 2, 4 * MIB);
+        queue.upload(&vec![1u8; 600_000]).unwrap();
+        assert_eq!(helpers(), []);
+        eventually("three helpers start", || {
+            round_trip(&queue, 2, 4 * MIB);
+            helpers().len() >= 3
+        });
         eventually("three helpers sleep", || helpers() == ['S'; 3]);
+    });
+}
+
+#[test]
+fn a_lane_grows_with_the_traffic_even_under_queued_copies_and_nothing_is_unpinned() {
+    alone(|queue| {
+        round_trip(&queue, 1, 9_000_000);
+        assert_eq!(most_pinned(), 2 * MIB);
+
+        let mut on_gpu = Device::<[u8]>::unwritten(&queue, 9_000_000).unwrap();
+        let gate = Gate::on(queue.stream());
+        let there_and_back = |seed| {
+            let bytes = random::bytes(seed, on_gpu.len());
+            let up = queue.upload_async(bytes, &mut on_gpu).unwrap();
+            (
+                up,
+                queue
+                    .download_async(&on_gpu, vec![0; on_gpu.len()])
+                    .unwrap(),
+            )
+        };
+        let copies = [2, 3, 4].map(there_and_back);
+        assert!(
+            most_pinned() >= 48 * MIB && most_pinned() <= 52 * MIB,
+            "{}",
+            stats()
+        );
+        drop(gate);
+        for (up, down) in copies {
+            assert_same(&down.wait().unwrap(), &up.wait().unwrap());
+        }
+        if on_simulator() {
+            assert_eq!(sim::calls("cuMemHostUnregister"), 0);
+        }
+    });
+}
+
+#[test]
+fn a_copy_after_a_pause_makes_two_dmas_and_polls_nothing() {
+    alone_with(&[("CUHEAP_SIM", "1")], || {
+        let queue = queue();
+        // The DMAs and the polls of `copy`.
+        let after_a_pause = |copy: &mut dyn FnMut() -> cuheap::Result<()>| {
+            let counts = || ["cuMemcpyAsync", "cuEventQuery"].map(sim::calls);
+            std::thread::sleep(BRIEF);
+            let [dmas, polls] = counts();
+            copy().unwrap();
+            [counts()[0] - dmas, counts()[1] - polls]
+        };
+        for len in [256 * KIB, 600_001, 2 * MIB - 1] {
+            let (bytes, mut back) = (random::bytes(1, len), vec![0; len]);
+            let mut on_gpu = Device::unwritten(&queue, len).unwrap();
+            queue.synchronize().unwrap();
+            assert_eq!(
+                after_a_pause(&mut || queue.copy(&bytes, &mut on_gpu)),
+                [2, 0]
+            );
+            assert_eq!(
+                after_a_pause(&mut || queue.copy(&on_gpu, &mut back)),
+                [2, 0]
+            );
+            assert_same(&back, &bytes);
+        }
+        assert!(helpers().is_empty() && most_pinned() <= 4 * MIB);
+
+        let bytes = random::bytes(2, 600_001);
+        let mut on_gpu = Device::unwritten(&queue, bytes.len()).unwrap();
+        let gate = Gate::on(queue.stream());
+        let [dmas, _] = after_a_pause(&mut || queue.copy(&bytes, &mut on_gpu));
+        assert!(dmas == 2 && gate.is_shut());
+        drop(gate);
+        assert_same(&queue.download(&on_gpu).unwrap(), &bytes);
+    });
+}
+
+#[test]
+fn an_asynchronous_copy_of_32_mib_makes_eight_callbacks() {
+    alone_with(&[("CUHEAP_SIM", "1")], || {
+        let (queue, bytes) = (queue(), random::bytes(1, 32 * MIB));
+        let on_gpu = queue.upload(&bytes).unwrap();
+        let before = sim::calls("cuLaunchHostFunc");
+        let download = queue.download_async(&on_gpu, vec![0; bytes.len()]);
+        assert_same(&download.unwrap().wait().unwrap(), &bytes);
+        assert_eq!(sim::calls("cuLaunchHostFunc") - before, 8);
     });
 }
 

@@ -1,10 +1,14 @@
 //! Pageable memory at the link's speed: several threads copy it through pinned memory, while the
 //! copy engine moves what they have finished.
 
+mod descriptor;
+mod lone;
 mod memcopy;
 mod pipeline;
 mod populate;
+mod reader;
 mod ring;
+mod scheduling;
 mod sink;
 mod slots;
 mod streamed;
@@ -13,16 +17,17 @@ mod workers;
 
 pub(super) use pipeline::drive;
 pub(crate) use populate::ask_for_huge_pages;
+pub(super) use reader::Reader;
 pub(super) use ring::SLOTS;
 pub(super) use sink::Sink;
 pub(super) use streamed::{
     MOST_BACKLOG, queue_on_host, stream, through_slot, through_slot_in_order,
 };
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+
+use smallvec::SmallVec;
 
 use super::dma::{self, Scratch};
 use super::shape::{Direction, Run, Shape, Tape};
@@ -37,7 +42,7 @@ use memcopy::Stores;
 pub(super) enum Flow<'a> {
     Memory(Direction),
     /// An upload whose source addresses are offsets in this file.
-    Load(&'a File),
+    Load(&'a Reader<'a>),
     /// A download whose destination addresses are offsets in this file.
     Save(&'a Sink<'a>),
 }
@@ -51,11 +56,11 @@ impl Flow<'_> {
         }
     }
 
-    /// Moves the bytes of one run of a file's tape between the file and `buffer`.
-    pub(super) fn transfer(self, run: Run, buffer: &mut [u8]) -> Result<()> {
+    /// Moves bytes between `buffer` and the file at `offset`.
+    pub(super) fn transfer(self, buffer: &mut [u8], offset: u64) -> Result<()> {
         match self {
-            Self::Load(file) => file.read_exact_at(buffer, run.src).map_err(unreadable),
-            Self::Save(sink) => sink.write(buffer, run.dst).map_err(unwritable),
+            Self::Load(reader) => reader.read(buffer, offset).map_err(unreadable),
+            Self::Save(sink) => sink.write(buffer, offset).map_err(unwritable),
             Self::Memory(_) => unreachable!("memory is shuttled"),
         }
     }
@@ -156,17 +161,20 @@ pub(super) fn unwritable(error: io::Error) -> Error {
 /// # Safety
 /// As for [`shuttle`].
 unsafe fn shuttle_file(flow: Flow, tape: &Tape, range: Range<usize>, slot: u64) -> Result<()> {
-    let mut outcome = Ok(());
-    tape.for_each_run(range, |offset, run| {
-        let start = (slot + offset as u64) as *mut u8;
-        // SAFETY: this part of the slot is the caller's alone. Staging memory is mapped, so
-        // its bytes have values.
-        let buffer = unsafe { std::slice::from_raw_parts_mut(start, run.len) };
-        if outcome.is_ok() {
-            outcome = flow.transfer(run, buffer);
+    // Runs that follow each other in the file take one system call.
+    let mut stretches = SmallVec::<[(u64, Range<usize>); 4]>::new();
+    tape.for_each_run(range.clone(), |at, run| {
+        let offset = run.host(flow.direction());
+        match stretches.last_mut() {
+            Some((start, place)) if *start + place.len() as u64 == offset => place.end += run.len,
+            _ => stretches.push((offset, at..at + run.len)),
         }
     });
-    outcome
+    // SAFETY: this part of the slot is the caller's alone. Staging memory is mapped, so its bytes have
+    // values.
+    let buffer = unsafe { std::slice::from_raw_parts_mut(slot as *mut u8, range.len()) };
+    (stretches.into_iter())
+        .try_for_each(|(offset, place)| flow.transfer(&mut buffer[place], offset))
 }
 
 /// Copies pageable memory behind the stream's work, waits, and tells which path that took.
@@ -178,8 +186,12 @@ pub(super) unsafe fn copy_and_wait(
     tape: &Tape,
     direction: Direction,
 ) -> Result<Path> {
-    // SAFETY: the caller has borrowed the tape's memory, and `drive` waits for its copies.
-    if unsafe { drive(stream, tape, Flow::Memory(direction), &mut |_| ()) }? {
+    // SAFETY: the caller has borrowed the tape's memory, and both ways wait for their copies.
+    let is_staged = unsafe {
+        (goes_alone(tape.len()) && lone::copy(stream, tape, direction)?)
+            || drive(stream, tape, Flow::Memory(direction), &mut |_| ())?
+    };
+    if is_staged {
         return Ok(Path::Pageable);
     }
     // The driver's copy must not run out of a registration, which the plan may not have seen.
@@ -198,6 +210,11 @@ pub(super) unsafe fn copy_and_wait(
     queued
         .and(stream.synchronize())
         .map(|()| Path::NoStagingMemory)
+}
+
+/// Whether a copy of `size` bytes is one that workers would share, were they awake.
+fn goes_alone(size: usize) -> bool {
+    size >= WORTH_SHARING && !workers::is_worth_waking(size)
 }
 
 /// Calls `work` on every piece of `range`, on several threads if that pays.

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::memcopy::Stores;
 use super::ring::{self, Lane};
 use super::workers::{self, Pause, Posted};
-use super::{Flow, Method, piece_size, populate, queue_dma, shuttle, shuttle_file, sink};
+use super::{
+    Flow, Method, piece_size, populate, queue_dma, scheduling, shuttle, shuttle_file, sink,
+};
 use crate::copy::dma::Scratch;
 use crate::copy::shape::{Direction, Tape};
 use crate::gpu::{Fence, Stream};
@@ -36,13 +38,14 @@ pub(in crate::copy) unsafe fn drive(
     flow: Flow,
     progress: &mut dyn FnMut(usize),
 ) -> Result<bool> {
+    scheduling::serve(stream.gpu());
     if let (Flow::Memory(Direction::Down), Some(run)) = (flow, tape.contiguous()) {
         populate::if_fresh(run.dst as usize, run.len);
     }
     stream.synchronize()?;
     let mut done = 0;
     while done < tape.len() {
-        let Some(mut taken) = ring::take() else {
+        let Some(mut taken) = ring::take(tape.len() - done) else {
             // The caller starts again by another path, which writes the same bytes.
             return Ok(false);
         };
@@ -57,6 +60,8 @@ struct Grid {
     /// The part of the tape that is left to copy.
     bytes: Range<usize>,
     piece_size: usize,
+    /// The bytes that piece 0 leaves free at the start of its place.
+    lead: usize,
     /// The pieces that the lane holds, and the place of piece 0 among them.
     places: usize,
     first_place: usize,
@@ -64,17 +69,20 @@ struct Grid {
 
 impl Grid {
     fn count(&self) -> usize {
-        self.bytes.len().div_ceil(self.piece_size)
+        (self.lead + self.bytes.len()).div_ceil(self.piece_size)
     }
 
     fn offset(&self, piece: usize) -> usize {
-        self.bytes
-            .end
-            .min(self.bytes.start + piece * self.piece_size)
+        let before = (piece * self.piece_size).saturating_sub(self.lead);
+        self.bytes.end.min(self.bytes.start + before)
     }
 
     fn place(&self, piece: usize) -> usize {
         (self.first_place + piece) % self.places
+    }
+
+    fn offset_in_lane(&self, piece: usize) -> usize {
+        self.place(piece) * self.piece_size + if piece == 0 { self.lead } else { 0 }
     }
 
     fn pieces_in(&self, bytes: usize) -> usize {
@@ -109,7 +117,7 @@ unsafe fn take_turn(
                 Flow::Save(_) => sink::HUGE_PAGE,
                 _ => LONGEST_READ,
             };
-            let most = longest.min(lane.size / ring::SLOTS);
+            let most = longest.min(lane.chunk_size());
             let size = (tape.len() / 64).next_multiple_of(ring::CHUNK_UNIT);
             (
                 size.clamp(ring::CHUNK_UNIT, most),
@@ -125,6 +133,10 @@ unsafe fn take_turn(
     let grid = Grid {
         bytes: start..tape.len(),
         piece_size,
+        lead: match flow {
+            Flow::Load(reader) => reader.lead(tape, start..tape.len()),
+            Flow::Memory(_) | Flow::Save(_) => 0,
+        },
         places: window / piece_size,
         first_place: lane.cursor.div_ceil(piece_size),
     };
@@ -136,7 +148,7 @@ unsafe fn take_turn(
     let lane_start = lane.addresses(0).0;
     let work = |piece: usize| {
         let bytes = grid.offset(piece)..grid.offset(piece + 1);
-        let slot = lane_start + (grid.place(piece) * piece_size) as u64;
+        let slot = lane_start + grid.offset_in_lane(piece) as u64;
         let outcome = match flow {
             // SAFETY: the pipeline opens a piece only while no DMA uses its place.
             Flow::Load(_) | Flow::Save(_) => unsafe { shuttle_file(flow, tape, bytes, slot) },
@@ -276,9 +288,7 @@ impl Pipeline<'_> {
     /// As for [`drive`], and the places of `pieces` are free for a DMA.
     unsafe fn send(&mut self, pieces: Range<usize>) -> Result<()> {
         let grid = self.grid;
-        let (_, slot) = self
-            .lane
-            .addresses(grid.place(pieces.start) * grid.piece_size);
+        let (_, slot) = self.lane.addresses(grid.offset_in_lane(pieces.start));
         let bytes = grid.offset(pieces.start)..grid.offset(pieces.end);
         self.sent = pieces.end;
         let Self {

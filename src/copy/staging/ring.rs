@@ -3,6 +3,9 @@
 //! A blocking copy takes a lane only once its stream is idle, and callers are served in turn. An
 //! asynchronous copy needs its addresses when it is queued, so its stream keeps a lane until the
 //! copy has ended; its later copies share that lane. Slow streams cannot take every lane.
+//!
+//! Pinning a byte takes longer than copying it. So lanes are small until the process has copied as much
+//! as a full one holds.
 
 use std::cell::Cell;
 use std::sync::{Arc, Condvar, Mutex, Once, PoisonError};
@@ -22,6 +25,8 @@ pub(in crate::copy) const SLOTS: usize = 3;
 const DEFAULT_CHUNK: usize = 16 << 20;
 /// Every chunk is a multiple of this, and so of every piece size.
 pub(super) const CHUNK_UNIT: usize = 256 << 10;
+/// The size of a small lane: the least that the heap pins.
+const SMALL_LANE: usize = 2 << 20;
 const MOST_LANES: usize = 6;
 const MOST_STREAMED_LANES: usize = 4;
 /// After a refusal, no more pinning is tried for this long.
@@ -31,6 +36,10 @@ pub(super) struct Lane {
     memory: Allocation,
     dma: u64,
     pub(super) size: usize,
+    /// For a small lane, the time from which a full one may be asked for.
+    may_grow_from: Option<Instant>,
+    /// The small lane that it was, which copies in the backlog may still use.
+    _outgrown: Option<Allocation>,
     /// Where the next copy starts. The GPU is slow to write lines that a core still has
     /// in its cache, so copies go round the lane.
     pub(super) cursor: usize,
@@ -40,28 +49,65 @@ pub(super) struct Lane {
     user: Option<(usize, ThreadId)>,
 }
 
+/// The size that the settings ask of a lane.
+fn full_size() -> usize {
+    let chunk = settings().fix(Key::BufferSize).buffer_size();
+    let units = chunk.unwrap_or(DEFAULT_CHUNK).div_ceil(CHUNK_UNIT);
+    SLOTS * units.clamp(1, 4096) * CHUNK_UNIT
+}
+
+/// The sizes to try for a full lane, since the pinned limit may not allow the first.
+fn full_sizes() -> impl Iterator<Item = usize> {
+    const UNIT: usize = SLOTS * CHUNK_UNIT;
+    let smaller = |&size: &usize| (size > UNIT).then(|| (size / 4).next_multiple_of(UNIT));
+    std::iter::successors(Some(full_size()), smaller)
+}
+
 impl Lane {
-    /// As large as the settings ask, or as the pinned limit allows.
-    fn pin() -> Option<Self> {
-        let wanted = settings()
-            .fix(Key::BufferSize)
-            .buffer_size()
-            .unwrap_or(DEFAULT_CHUNK);
-        let units = wanted.div_ceil(CHUNK_UNIT).clamp(1, 4096);
-        let mut sizes =
-            std::iter::successors(Some(units), |&units| (units > 1).then(|| units.div_ceil(4)));
-        sizes.find_map(|units| {
-            let size = SLOTS * units * CHUNK_UNIT;
-            let (memory, dma) = dma::pin(size)?;
-            Some(Self {
-                memory,
-                dma,
-                size,
-                cursor: 0,
-                backlog: Backlog::default(),
-                user: None,
-            })
+    /// For a process that has copied `traffic` bytes.
+    fn pin(traffic: usize) -> Option<Self> {
+        let small = (traffic.max(2 * SMALL_LANE) < full_size()).then(|| Self::of_size(SMALL_LANE));
+        match small.flatten() {
+            Some(small) => Some(Self {
+                may_grow_from: Some(Instant::now()),
+                ..small
+            }),
+            None => full_sizes().find_map(Self::of_size),
+        }
+    }
+
+    fn of_size(size: usize) -> Option<Self> {
+        let (memory, dma) = dma::pin(size)?;
+        Some(Self {
+            memory,
+            dma,
+            size,
+            may_grow_from: None,
+            _outgrown: None,
+            cursor: 0,
+            backlog: Backlog::default(),
+            user: None,
         })
+    }
+
+    fn grow_if_due(&mut self, traffic: usize) {
+        if (self.may_grow_from).is_none_or(|from| traffic < full_size() || Instant::now() < from) {
+            return;
+        }
+        let mut larger = full_sizes().take_while(|&size| size > SMALL_LANE);
+        match larger.find_map(Self::of_size) {
+            Some(full) => {
+                let small = std::mem::replace(self, full);
+                (self.backlog, self.user) = (small.backlog, small.user);
+                self._outgrown = Some(small.memory);
+            }
+            None => self.may_grow_from = Some(Instant::now() + RETRY_AFTER),
+        }
+    }
+
+    /// The size of each of its [`SLOTS`] chunks.
+    pub(super) fn chunk_size(&self) -> usize {
+        self.size / SLOTS / CHUNK_UNIT * CHUNK_UNIT
     }
 
     /// The host and GPU addresses of the byte at `offset`.
@@ -87,6 +133,8 @@ struct Ring {
     taken: usize,
     taken_to_stream: usize,
     refused_at: Option<Instant>,
+    /// The bytes of all the copies that have been given a lane.
+    traffic: usize,
     /// Blocking callers draw `next_turn`, and go when it is `serving`.
     next_turn: u64,
     serving: u64,
@@ -97,6 +145,7 @@ static RING: Mutex<Ring> = Mutex::new(Ring {
     taken: 0,
     taken_to_stream: 0,
     refused_at: None,
+    traffic: 0,
     next_turn: 0,
     serving: 0,
 });
@@ -130,10 +179,11 @@ impl Taken {
             .expect("an empty one is never handed out")
     }
 
-    /// Counts `found` as taken, and pins it if it is only room for a lane.
+    /// Counts `found` as taken for a copy of `size` bytes, and pins it if it is only room for a lane.
     fn new(
         mut ring: std::sync::MutexGuard<Ring>,
         found: Option<Lane>,
+        size: usize,
         to_stream: bool,
     ) -> Option<Self> {
         static CACHE: Once = Once::new();
@@ -141,15 +191,19 @@ impl Taken {
         ring.taken += 1;
         ring.taken_to_stream += usize::from(to_stream);
         let may_pin = ring.refused_at.is_none_or(|at| at.elapsed() > RETRY_AFTER);
+        ring.traffic = ring.traffic.saturating_add(size);
+        let traffic = ring.traffic;
         drop(ring);
         HELD_HERE.set(HELD_HERE.get() + 1);
         let mut taken = Self {
             lane: found,
             to_stream,
         };
-        if taken.lane.is_none() && may_pin {
+        if let Some(lane) = &mut taken.lane {
+            lane.grow_if_due(traffic);
+        } else if may_pin {
             CACHE.call_once(|| watcher::add_cache(release_free_lanes));
-            taken.lane = Lane::pin();
+            taken.lane = Lane::pin(traffic);
             lock(&RING).refused_at = taken.lane.is_none().then(Instant::now);
         }
         watcher::note_cache_use();
@@ -170,13 +224,13 @@ impl Drop for Taken {
     }
 }
 
-/// A free lane for a blocking copy, in turn. None if no memory can be pinned.
-pub(super) fn take() -> Option<Taken> {
+/// A free lane for a blocking copy of `size` bytes, in turn. None if no memory can be pinned.
+pub(super) fn take(size: usize) -> Option<Taken> {
     let mut ring = lock(&RING);
     if HELD_HERE.get() > 0 {
         // Waiting here could be waiting for this thread's own lane.
         let found = ring.find()?;
-        return Taken::new(ring, found, false);
+        return Taken::new(ring, found, size, false);
     }
     let turn = ring.next_turn;
     ring.next_turn += 1;
@@ -188,7 +242,7 @@ pub(super) fn take() -> Option<Taken> {
             if ring.serving != ring.next_turn {
                 CHANGED.notify_all();
             }
-            return Taken::new(ring, found, false);
+            return Taken::new(ring, found, size, false);
         }
         ring = CHANGED.wait(ring).unwrap_or_else(PoisonError::into_inner);
     }
@@ -200,9 +254,9 @@ pub(super) fn is_contended() -> bool {
     ring.serving != ring.next_turn
 }
 
-/// A lane for an asynchronous copy on `stream`, which must be put behind the lane's backlog.
-/// None if there is none to be had at once.
-pub(super) fn take_to_stream(stream: &Arc<Stream>) -> Option<Taken> {
+/// A lane for an asynchronous copy of `size` bytes on `stream`, which must be put behind the lane's
+/// backlog. None if there is none to be had at once.
+pub(super) fn take_to_stream(stream: &Arc<Stream>, size: usize) -> Option<Taken> {
     let is_per_thread = stream.raw() == Stream::PER_THREAD;
     let user = (Arc::as_ptr(stream) as usize, thread::current().id());
     let is_own = |lane: &Lane| {
@@ -224,7 +278,7 @@ pub(super) fn take_to_stream(stream: &Arc<Stream>) -> Option<Taken> {
             ring.find()?
         }
     };
-    let mut taken = Taken::new(ring, found, true)?;
+    let mut taken = Taken::new(ring, found, size, true)?;
     taken.lane().user = Some(user);
     Some(taken)
 }

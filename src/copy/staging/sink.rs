@@ -12,6 +12,8 @@ use std::{io, process};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
+use super::descriptor::{self, Reopened};
+
 /// The size of the page cache's huge pages, and so of the pieces that threads take.
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 /// Fewer new bytes than this do not earn back the making of a mapping.
@@ -29,8 +31,7 @@ impl<'a> Sink<'a> {
     /// Makes room for `ranges` of `file`, which are in order. If that fails, no byte has changed.
     pub(in crate::copy) fn new(file: &'a File, ranges: &[Range<u64>]) -> io::Result<Self> {
         let (metadata, end) = (file.metadata()?, ranges.last().map_or(0, |last| last.end));
-        // SAFETY: this only reads the descriptor's flags.
-        let flags = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) };
+        let flags = descriptor::flags(file);
         if flags & libc::O_APPEND != 0 {
             let message = "it is open for appending, which ignores offsets";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
@@ -48,7 +49,9 @@ impl<'a> Sink<'a> {
             if has_room && is_cached && end >= start + WORTH_MAPPING {
                 mapping = match flags & libc::O_ACCMODE {
                     libc::O_RDWR => map_huge(file, start..end),
-                    _ => reopen(file).and_then(|file| map_huge(&file, start..end)),
+                    // A mapping needs the right to read, which `File::create` does not ask for.
+                    _ => Reopened::new(file, File::options().read(true).write(true))
+                        .and_then(|file| map_huge(&file, start..end)),
                 }
                 .map(|mapping| (mapping, start));
             }
@@ -96,23 +99,6 @@ fn reserve(file: &File, range: &Range<u64>) -> io::Result<bool> {
         Some(libc::EOPNOTSUPP | libc::ENOSYS | libc::EINTR) => Ok(false),
         _ => Err(error),
     }
-}
-
-/// Opens `file` for reading too, which a mapping needs and `File::create` does not ask for.
-///
-/// Closing any descriptor of a file releases the process's `fcntl` locks on it, so a locked file gives None.
-fn reopen(file: &File) -> Option<File> {
-    // SAFETY: all zeros are a valid `flock`, which covers the whole file.
-    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-    lock.l_type = libc::F_WRLCK as _;
-    // Unlike `F_GETLK`, this command sees the process's own locks.
-    // SAFETY: it writes only to `lock`.
-    let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) };
-    if status != 0 || i32::from(lock.l_type) != libc::F_UNLCK {
-        return None;
-    }
-    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    File::options().read(true).write(true).open(path).ok()
 }
 
 /// Maps `range` of `file`, if the page cache then gives it huge pages.

@@ -12,7 +12,8 @@ use cudarc::driver::sys;
 
 use super::memcopy::{self, Stores};
 use super::ring::{self, Lane, SLOTS};
-use super::{Method, copy_on_host, for_each_piece, queue_dma, shuttle, slots, workers};
+use super::{Method, copy_on_host, for_each_piece, goes_alone, queue_dma, shuttle};
+use super::{lone, scheduling, slots, workers};
 use crate::copy::dma::Scratch;
 use crate::copy::queue::Queue;
 use crate::copy::shape::{Direction, Tape};
@@ -23,6 +24,8 @@ use crate::{Result, driver};
 
 /// A callback costs the stream some 60 µs, which a smaller chunk does not earn back.
 const SMALLEST_CHUNK: usize = 2 << 20;
+/// From this size, the DMAs of two chunks outlast the callback of a third, so the link never waits.
+const AMPLE_CHUNK: usize = 4 << 20;
 /// The largest chunk of a copy that is queued behind another.
 const SERIES_CHUNK: usize = 8 << 20;
 /// About as much as a core can fetch while a small DMA runs.
@@ -53,6 +56,11 @@ pub(in crate::copy) unsafe fn through_slot(
     let Some((slot, slot_on_gpu)) = slot else {
         return Ok(false);
     };
+    if direction == Direction::Up && goes_alone(all.len()) {
+        // SAFETY: the slot is this copy's alone, and the caller orders the source and keeps the rest.
+        return unsafe { lone::queue_upload(stream, &tape, (slot, slot_on_gpu), scratch) }
+            .map(|()| true);
+    }
     let mut method = Method::quickest(direction, all.len());
     // SAFETY: the caller keeps the device's side and the slot until the stream has passed.
     let mut on_link =
@@ -107,7 +115,8 @@ pub(in crate::copy) unsafe fn stream(
     scratch: &mut Scratch,
 ) -> Result<bool> {
     let (stream, mut copy) = (queue.home(), Chunks::new(tape, direction));
-    let Some(mut taken) = ring::take_to_stream(stream) else {
+    scheduling::serve(stream.gpu());
+    let Some(mut taken) = ring::take_to_stream(stream, copy.tape.len()) else {
         return Ok(false);
     };
     let lane = taken.lane();
@@ -132,7 +141,7 @@ pub(in crate::copy) unsafe fn stream(
 /// Both stay valid and borrowed until `stream` has passed this point.
 pub(in crate::copy) unsafe fn queue_on_host(stream: &Stream, tape: Tape) -> Result<()> {
     if tape.len() >= WORTH_SHARING {
-        workers::count();
+        workers::start();
     }
     // SAFETY: the callback runs before the stream passes this point, and until then the caller
     // keeps both ranges.
@@ -149,7 +158,7 @@ impl Chunks {
     fn new(tape: Tape, direction: Direction) -> Self {
         // A callback must not start threads.
         if tape.len() >= WORTH_SHARING {
-            workers::count();
+            workers::start();
         }
         Self {
             method: Method::quickest(direction, tape.len()),
@@ -170,13 +179,14 @@ impl Chunks {
         scratch: &mut Scratch,
     ) -> Result<()> {
         let (stream, len) = (queue.home(), self.tape.len());
-        let slot_size = lane.size / SLOTS;
+        let slot_size = lane.chunk_size();
         // Behind another copy, this one has no start to speed up, and few chunks cost least.
         let is_in_series = lane.backlog.newest().is_some();
         let chunk_size = (if is_in_series {
             SERIES_CHUNK.min(len / 2)
         } else {
-            len / 16
+            // Nothing overlaps the first chunk's one half and the last one's other, so there are several.
+            (len / 16).max(AMPLE_CHUNK.min(len / 6))
         })
         .max(SMALLEST_CHUNK)
         .next_multiple_of(4096)

@@ -3,15 +3,17 @@
 //! An owner posts numbered pieces of work in a slot, and opens them as they become possible. Anyone
 //! takes the next open piece, the owner too, so that no work depends on a worker being there.
 
+use std::cell::Cell;
 use std::hint;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicUsize};
+use std::sync::{Once, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crossbeam::atomic::AtomicCell;
 
+use super::scheduling::{Schedule, current_core};
 use super::tally::Tally;
 use crate::config::{self, Key};
 use crate::heap::Scope;
@@ -22,9 +24,8 @@ const MOST_WORKERS: usize = 12;
 /// Long enough to span the gaps within a copy, and between those of a loop.
 const SPIN: Duration = Duration::from_micros(300);
 
-/// Linux lets a waking thread take a busy core at once only if it asks for a shorter time slice than
-/// the usual 2.8 ms. A copy of tens of megabytes fits in this one.
-const TIME_SLICE: Duration = Duration::from_micros(1500);
+/// A woken worker that has no core after this long is probably waiting for a busy one.
+const LONGEST_WAKING: Duration = Duration::from_micros(150);
 
 /// A job of this size outlasts the waking of the workers.
 const WORTH_WAKING: usize = 2 << 20;
@@ -58,8 +59,9 @@ static WAKING: AtomicBool = AtomicBool::new(false);
 static LAST_END: AtomicCell<Option<Instant>> = AtomicCell::new(None);
 static WORKERS: OnceLock<Vec<Worker>> = OnceLock::new();
 
+#[derive(Default)]
 struct Worker {
-    /// Set by the worker before it first sleeps.
+    /// Set by the worker when it starts, which it does only once it is needed.
     thread: OnceLock<Thread>,
     asleep: AtomicBool,
 }
@@ -96,6 +98,8 @@ impl JobSlot {
 pub(super) struct Posted<'a> {
     slot: &'a JobSlot,
     first: usize,
+    /// Since when the owner has been leaving the waking to a worker.
+    waking_since: Cell<Option<Instant>>,
 }
 
 impl Posted<'_> {
@@ -103,9 +107,14 @@ impl Posted<'_> {
     pub(super) fn open(&self, count: usize) {
         self.slot.tally.open_up_to(self.first + count);
         // Waking costs microseconds, so the owner lets one worker get up before it wakes another.
-        if !WAKING.load(Relaxed) {
-            wake(self.slot);
+        if WAKING.load(Relaxed) {
+            let since = self.waking_since.get().unwrap_or_else(Instant::now);
+            if since.elapsed() < LONGEST_WAKING {
+                return self.waking_since.set(Some(since));
+            }
         }
+        self.waking_since.set(None);
+        wake(self.slot);
     }
 
     /// Does one piece on this thread, if one is open.
@@ -119,26 +128,34 @@ impl Drop for Posted<'_> {
         let mut pause = Pause::default();
         self.slot.tally.close(|| pause.briefly());
         self.slot.occupied.store(false, Release);
-        LAST_END.store(Some(Instant::now()));
+        note_end();
     }
 }
 
-/// How many of `wanted` workers to ask for on a job of `size` bytes. A sleeping core takes longer to
-/// wake than a small job takes, so such a job goes alone, unless it looks like one of a series.
-pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
+/// Notes that a job has ended, so that one which follows at once is known for one of a series.
+pub(super) fn note_end() {
+    LAST_END.store(Some(Instant::now()));
+}
+
+/// A sleeping core takes longer to wake than a small job takes, so such a job goes alone, unless it looks
+/// like one of a series.
+pub(super) fn is_worth_waking(size: usize) -> bool {
     let is_in_series = || (LAST_END.load()).is_some_and(|last| last.elapsed() < SERIES_GAP);
-    let is_awake = |worker: &Worker| !worker.asleep.load(Relaxed);
+    let is_awake = |worker: &Worker| !worker.asleep.load(Relaxed) && worker.thread.get().is_some();
     let has_help = || WORKERS.get().is_some_and(|all| all.iter().any(is_awake));
-    if size >= WORTH_WAKING || has_help() || is_in_series() {
-        wanted
-    } else {
-        0
-    }
+    size >= WORTH_WAKING || has_help() || is_in_series()
+}
+
+/// How many of `wanted` workers to ask for on a job of `size` bytes.
+pub(super) fn worth_waking(size: usize, wanted: usize) -> usize {
+    if is_worth_waking(size) { wanted } else { 0 }
 }
 
 /// Offers `work` to as many as `wanted` workers while `body` runs.
 pub(super) fn post<R>(work: PieceFn, wanted: usize, body: impl FnOnce(&Posted) -> R) -> R {
-    count();
+    if wanted > 0 {
+        start();
+    }
     let unshared = JobSlot::new();
     let free = JOB_SLOTS
         .iter()
@@ -149,39 +166,55 @@ pub(super) fn post<R>(work: PieceFn, wanted: usize, body: impl FnOnce(&Posted) -
     slot.job.store((&raw const job).cast_mut().cast(), Relaxed);
     slot.wanted.store(wanted, Relaxed);
     slot.core.store(current_core(), Relaxed);
-    body(&Posted { slot, first })
+    body(&Posted {
+        slot,
+        first,
+        waking_since: Cell::new(None),
+    })
 }
 
 /// Calls `work` on `0..pieces`, on as many threads as are free.
 pub(super) fn for_each(pieces: usize, wanted: usize, work: PieceFn) {
     post(work, wanted, |posted| {
         posted.open(pieces);
-        while posted.help() {}
+        while posted.help() {
+            posted.open(pieces);
+        }
     });
 }
 
-/// The number of workers, which the first call starts. A quarter of the cores, and at least the
-/// caller's, are left to the program.
-pub(super) fn count() -> usize {
-    let start = || {
+/// All the workers that there may be. A quarter of the cores, and at least the caller's, are left to the
+/// program.
+fn all() -> &'static [Worker] {
+    WORKERS.get_or_init(|| {
         let spare_cores = config::machine::cpus() * 3 / 4;
         let count = config::settings().fix(Key::CopyThreads).copy_threads();
-        let spawn = |rank| {
-            let (thread, asleep) = (OnceLock::new(), AtomicBool::new(false));
-            base::thread::spawn(c"cuheap-copy", move || help(rank))
-                .then_some(Worker { thread, asleep })
-        };
-        // Without a worker, the owners do its share.
-        (0..count.unwrap_or(spare_cores.min(MOST_WORKERS)))
-            .map_while(spawn)
-            .collect()
-    };
-    WORKERS.get_or_init(start).len()
+        let ranks = 0..count.unwrap_or(spare_cores.min(MOST_WORKERS));
+        ranks.map(|_| Worker::default()).collect()
+    })
+}
+
+pub(super) fn count() -> usize {
+    all().len()
+}
+
+/// Starts the first worker, if it is not there yet. Each starts two more when there is work for them, so
+/// an owner pays for one thread at most.
+pub(super) fn start() {
+    static FIRST: Once = Once::new();
+    FIRST.call_once(|| spawn(0));
+}
+
+/// Without a worker, the owners do its share.
+fn spawn(rank: usize) {
+    if rank < count() {
+        base::thread::spawn(c"cuheap-copy", move || help(rank));
+    }
 }
 
 /// Wakes one worker if there is work for it. Each wakes two more, which spares the owner.
 fn wake(slot: &JobSlot) {
-    let mut wanted = WORKERS.wait().iter().take(slot.wanted.load(Relaxed));
+    let mut wanted = all().iter().take(slot.wanted.load(Relaxed));
     let rouse = |worker: &&Worker| {
         worker.asleep.load(Relaxed)
             && slot.tally.backlog() > 1
@@ -196,21 +229,36 @@ fn wake(slot: &JobSlot) {
 fn help(rank: usize) {
     let _own = Scope::for_own_state();
     let _no_driver = driver::forbid_on_this_thread();
-    let Worker { thread, asleep } = &WORKERS.wait()[rank];
+    let Worker { thread, asleep } = &all()[rank];
     thread.get_or_init(thread::current);
-    shorten_time_slice();
-    let slots = || {
+    let mut schedule = Schedule::of_this_thread();
+    let slots_for = |rank| {
         let wants_help =
             move |slot: &&JobSlot| slot.occupied.load(Relaxed) && rank < slot.wanted.load(Relaxed);
         JOB_SLOTS.iter().filter(wants_help)
     };
+    let slots = || slots_for(rank);
+    let mut unstarted = (2 * rank + 1..=2 * rank + 2).peekable();
+    let mut start_others = || {
+        let is_needed = |&other: &usize| slots_for(other).any(|slot| slot.tally.backlog() > 1);
+        while let Some(other) = unstarted.next_if(is_needed) {
+            spawn(other);
+        }
+    };
     loop {
+        schedule.resume(count());
+        start_others();
         let mut last_work = Instant::now();
         // Every piece passes through its owner, so a worker must not keep an owner from its core.
         let displaces_owner = || slots().any(|slot| slot.core.load(Relaxed) == current_core());
-        while last_work.elapsed() < SPIN && !displaces_owner() {
+        while let now = Instant::now()
+            && now - last_work < SPIN
+            && !displaces_owner()
+        {
+            schedule.yield_if_due(now);
             // One piece from each slot in turn shares the workers fairly.
             if slots().filter(|slot| slot.work()).count() > 0 {
+                start_others();
                 last_work = Instant::now();
             } else {
                 spin();
@@ -228,27 +276,8 @@ fn help(rank: usize) {
     }
 }
 
-fn current_core() -> i32 {
-    // SAFETY: the call has no preconditions.
-    unsafe { libc::sched_getcpu() }
-}
-
-/// Kernels before 6.12 ignore this.
-fn shorten_time_slice() {
-    const SIZE: usize = size_of::<libc::sched_attr>();
-    // SAFETY: all zeros are a valid `sched_attr`, and both calls are given its size.
-    unsafe {
-        let mut attributes: libc::sched_attr = std::mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) == 0
-            && attributes.sched_policy == libc::SCHED_OTHER as u32
-        {
-            attributes.sched_runtime = TIME_SLICE.as_nanos() as u64;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
-        }
-    }
-}
-
-/// It does not yield: where every core is busy, that would give the core away for milliseconds.
+/// It does not yield: where every core is busy, that would give the core away for milliseconds. Nor does
+/// it back off, which would add microseconds to the start of each piece.
 fn spin() {
     (0..8).for_each(|_| hint::spin_loop());
 }

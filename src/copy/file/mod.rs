@@ -1,17 +1,20 @@
 //! Ranges of a file to or from device memory, in one pipeline.
 
+mod background;
+
+pub(crate) use background::BackgroundCopy;
+
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 
 use super::dma;
 use super::plan::require_own;
 use super::queue::Queue;
 use super::shape::{Direction, Run, Seams, Shape, Tape};
-use super::staging::{self, Flow, Sink};
+use super::staging::{self, Flow, Reader, Sink};
 use crate::counters::TRANSFERS;
-use crate::gpu::{Bound, ByteRange, Call, Ending, Gpu, Stream, Work};
+use crate::gpu::{Bound, ByteRange, Call, Ending, Gpu, Note, Stream, Work};
 use crate::profile::Activity;
 use crate::{Error, ErrorKind, Path, Result};
 
@@ -28,45 +31,51 @@ pub(crate) struct FileCopy<'a> {
 impl FileCopy<'_> {
     /// Copies `ranges`, and waits.
     pub(crate) fn run(&mut self, queue: &Queue, call: &Call, ranges: &[ByteRange]) -> Result<()> {
+        self.copy(call, ranges).map(|path| queue.note_path(path))
+    }
+
+    /// The same on any stream. It tells which path that took.
+    fn copy(&mut self, call: &Call, ranges: &[ByteRange]) -> Result<Path> {
         let runs = self.runs(call.stream().gpu(), ranges)?;
-        let sink;
-        let (flow, activity) = match self.direction {
-            Direction::Up => {
-                // It doubles the kernel's read-ahead, which a cold disk needs to keep busy.
-                // SAFETY: the call touches no memory.
-                unsafe {
-                    libc::posix_fadvise(self.file.as_raw_fd(), 0, 0, libc::POSIX_FADV_SEQUENTIAL)
-                };
-                (Flow::Load(self.file), Activity::Upload)
-            }
-            Direction::Down => {
-                sink =
-                    Sink::new(self.file, &written_ranges(&runs)?).map_err(staging::unwritable)?;
-                (Flow::Save(&sink), Activity::Download)
-            }
-        };
+        let sink = (self.direction == Direction::Down)
+            .then(|| Sink::new(self.file, &written_ranges(&runs)?).map_err(staging::unwritable))
+            .transpose()?;
         let seams = Seams::of(call.stream().gpu(), ranges);
         let tape = Tape::across(Shape::Runs(runs.into()), seams);
+        let reader;
+        let (flow, activity) = match &sink {
+            Some(sink) => (Flow::Save(sink), Activity::Download),
+            None => {
+                reader = Reader::new(self.file, &tape);
+                (Flow::Load(&reader), Activity::Upload)
+            }
+        };
         let mut report = |done: usize| {
             // The callback may make another context current, and the guard undoes that.
             let _bound = Bound::keep_current();
             (self.progress)(done as u64, tape.len() as u64);
         };
+        let mut path = Path::Pageable;
         let copy = |stream: &Stream| {
-            let mut path = Path::Pageable;
             // SAFETY: the ranges are borrowed for this direction, and both ways wait for their copies.
             unsafe {
                 if !staging::drive(stream, &tape, flow, &mut report)? {
                     path = Path::NoStagingMemory;
+                    // A direct read into private memory can be lost if the program forks meanwhile.
+                    let as_opened = Reader::as_opened(self.file);
+                    let flow = sink.as_ref().map_or(Flow::Load(&as_opened), Flow::Save);
                     copy_unstaged(stream, &tape, flow, &mut report)?;
                 }
             }
             TRANSFERS.record(path.route(), tape.len());
-            let note = queue.note_copy(activity, path, tape.len());
+            let note = Some(Note {
+                path: Some(path),
+                ..Note::new(activity, tape.len())
+            });
             let ending = Ending::Ended;
             Ok(Work { ending, note })
         };
-        call.submit(ranges, copy).map(drop)
+        call.submit(ranges, copy).map(|_| path)
     }
 
     /// The runs of `ranges`, with offsets for host addresses. They are in the file's order, so that the
@@ -140,13 +149,13 @@ unsafe fn copy_unstaged(
         for run in runs {
             let bytes = &mut buffer[..run.len];
             if direction == Direction::Up {
-                flow.transfer(run, bytes)?;
+                flow.transfer(bytes, run.src)?;
             }
             let shape = run.with_host(direction, bytes.as_mut_ptr() as u64).into();
             // SAFETY: the caller has borrowed the device's side, and the wait outlasts the copy.
             unsafe { dma::pageable(stream, &shape, direction) }.and(stream.synchronize())?;
             if direction == Direction::Down {
-                flow.transfer(run, bytes)?;
+                flow.transfer(bytes, run.dst)?;
             }
         }
         progress(end);
