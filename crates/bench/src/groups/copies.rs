@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Task, crowded, tables};
+use super::{Task, crowded, first_copy, tables};
 use crate::gpu::{By, Form, Gpu, Place, Rig, Trip};
 use crate::harness::Target::{self, Level, Times};
 use crate::harness::timing::Effort;
@@ -24,7 +24,7 @@ pub enum Part {
 
 pub fn run(runner: &mut Runner) -> Report {
     let job = |allocator, part| Job::new(allocator, Task::Copies(part));
-    tables(
+    let mut report = tables(
         runner,
         [
             (
@@ -56,7 +56,9 @@ pub fn run(runner: &mut Runner) -> Report {
                 job(Allocator::Heap, Part::Crowded),
             ),
         ],
-    )
+    );
+    report.tables.push(first_copy::run(runner));
+    report
 }
 
 type Call = (&'static str, Trip);
@@ -70,6 +72,15 @@ pub const COPY_UP: Call = (
 pub const COPY_DOWN: Call = (
     "copy down",
     Trip::new(Form::Existing, Place::Device, Place::Heap),
+);
+
+const ASYNC_UP: Call = (
+    "async up",
+    Trip::new(Form::Scoped, Place::Heap, Place::Device),
+);
+const ASYNC_DOWN: Call = (
+    "async down",
+    Trip::new(Form::Scoped, Place::Device, Place::Heap),
 );
 
 /// The same trip, made by cudarc on the worker's own heap.
@@ -158,10 +169,15 @@ pub fn measure(worker: &Worker, gpu: &Gpu, part: Part) {
                 &[4 * MIB, 16 * MIB, 32 * MIB, 64 * MIB, 256 * MIB, GIB],
             );
             sheet.race(DOWNLOAD, 256 * MIB, &[times(25.0)]);
+            for size in [16 * MIB, 32 * MIB, 64 * MIB] {
+                for call in [ASYNC_UP, ASYNC_DOWN] {
+                    sheet.race(call, size, &[Link(0.85)]);
+                }
+            }
             pinned_elsewhere(sheet);
             // Long enough for the helpers to fall asleep.
             (sheet.label, sheet.rig.pause) = ("after 10 ms idle", Duration::from_millis(10));
-            level(sheet, &[256 * KIB, MIB, 4 * MIB, 32 * MIB]);
+            level(sheet, &[256 * KIB, 600_000, MIB, 4 * MIB, 32 * MIB]);
         }
         Part::SystemAllocator => {
             let sheet = &mut sheet("system");
@@ -194,7 +210,7 @@ fn staged(sheet: &mut Sheet, sizes: &[usize]) {
     for &size in sizes {
         let (up, down) = match size / MIB {
             ..16 => (vec![times(4.0)], vec![times(2.5)]),
-            16..256 => (vec![times(5.5)], vec![times(4.0)]),
+            16..256 => (vec![times(5.5), Link(0.85)], vec![times(4.0), Link(0.85)]),
             _ => (
                 vec![times(6.5), Link(0.88), CudarcCpu],
                 vec![Cudarc(None), Link(0.95), CudarcCpu],

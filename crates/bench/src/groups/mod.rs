@@ -8,6 +8,7 @@ mod copies;
 mod crowded;
 mod deep;
 mod files;
+mod first_copy;
 mod footprint;
 mod launch;
 mod lookup;
@@ -73,7 +74,10 @@ impl Group {
             Self::Shapes => tables(runner, [("Batches and blocks", on_heap(Task::Shapes))]),
             Self::Streaming => tables(
                 runner,
-                [("Copies beside other work", on_heap(Task::Streaming))],
+                [(
+                    "Copies beside other work",
+                    on_heap(Task::Streaming).lasting(files::DISK_TIME),
+                )],
             ),
             Self::Beside => beside::run(runner),
             Self::Allocator => allocator::run(runner),
@@ -102,6 +106,7 @@ impl fmt::Display for Group {
 pub enum Task {
     NameGpu,
     Copies(copies::Part),
+    FirstCopy(first_copy::Entrant),
     Sweep,
     Shapes,
     Streaming,
@@ -126,6 +131,7 @@ impl Task {
                 return allocator::measure(worker, workload, threads);
             }
             Self::Footprint { case, mode } => return footprint::measure(worker, case, mode),
+            Self::FirstCopy(entrant) => return first_copy::measure(worker, entrant),
             _ => {}
         }
         let gpu = &Gpu::open()?;
@@ -149,7 +155,7 @@ impl Task {
             Self::Unified(part) => unified::measure(worker, gpu, part)?,
             Self::Managed => managed::measure(worker, gpu)?,
             Self::Soak(time) => soak::measure(worker, gpu, time)?,
-            Self::Workload { .. } | Self::Footprint { .. } => {
+            Self::Workload { .. } | Self::Footprint { .. } | Self::FirstCopy(_) => {
                 unreachable!("it was performed above")
             }
         }
