@@ -219,9 +219,12 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// The ranges of files in a [`Batch`], each with its offset.
+/// The ranges of files in a [`Batch`].
 #[derive(Default)]
-pub(super) struct BatchedRanges<'a>(Vec<(&'a Arc<File>, Direction, u64, Box<dyn DeviceEnd + 'a>)>);
+pub(super) struct BatchedRanges<'a>(Vec<BatchedRange<'a>>);
+
+/// The number is its offset in the file.
+type BatchedRange<'a> = (&'a Arc<File>, Direction, u64, Box<dyn DeviceEnd + 'a>);
 
 /// An end that a batch owns, with its type erased.
 trait DeviceEnd: Send {
