@@ -199,9 +199,18 @@ impl<'a> Batch<'a> {
     /// batch.submit()?.await?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// A file may hold any bytes, so it cannot fill `bool`s:
+    ///
+    /// ```compile_fail,E0277
+    /// # use {std::{fs::File, sync::Arc}, cuheap::{Device, Queue}};
+    /// # fn load(queue: &Queue, file: &Arc<File>, mask: &mut Device<[bool]>) {
+    /// queue.batch().load(file, 0, mask);
+    /// # }
+    /// ```
     pub fn load<D>(&mut self, file: &'a Arc<File>, offset: u64, dst: D) -> &mut Self
     where
-        D: Tracked + Destination + Send + 'a,
+        D: Tracked + Destination<Elem: bytemuck::Pod> + Send + 'a,
     {
         let end = Box::new(Erased(dst, D::byte_range_mut));
         self.files.0.push((file, Direction::Up, offset, end));
