@@ -1,4 +1,4 @@
-// Many small copies as one launch. scripts/build-ptx makes copy_pieces.ptx from this file.
+// Many small copies within the GPU, as one launch. scripts/build-ptx makes copy_pieces.ptx from this file.
 
 typedef unsigned long long u64;
 
@@ -9,7 +9,7 @@ struct Piece {
 enum { THREADS = 256, VECTOR = 16, TILE = THREADS * VECTOR };
 
 // Block i copies table[i]. Each tile passes through shared memory, so that both sides use aligned
-// 16-byte accesses whatever their offsets are: narrow accesses waste the link.
+// 16-byte accesses whatever their offsets are: narrow accesses waste bandwidth.
 extern "C" __global__ void __launch_bounds__(THREADS) cuheap_copy_pieces(const Piece* table) {
     __shared__ Piece piece;
     __shared__ uint4 vectors[THREADS + 1];

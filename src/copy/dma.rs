@@ -10,16 +10,13 @@ use cudarc::driver::sys::{self, CUresult};
 use smallvec::SmallVec;
 
 use super::shape::{Direction, Rows, Run, Shape};
+use super::strategy::is_scattered;
 use crate::backing::{self, Ask, Memory};
 use crate::error::Named;
 use crate::gpu::{Call, Gpu, PerGpu, Stream};
 use crate::heap::Allocation;
 use crate::{Kind, Result};
 
-/// A launch costs about as much as this many copy calls.
-const FEW_RUNS: usize = 4;
-/// Runs of this mean length keep the copy engine busy, and then the GPU's cores are left alone.
-const LONG_RUN: usize = 512 << 10;
 /// The most that one block of the copy kernel is given, so that long runs spread over the GPU.
 const BLOCK_BYTES: usize = 16 << 10;
 /// As in `copy_pieces.cu`.
@@ -68,29 +65,45 @@ pub(super) fn pin(size: usize) -> Option<(Allocation, u64)> {
     (stretch.memory == Memory::Pinned).then(|| (block, stretch.driver_address(address)))
 }
 
-/// Whether `size` bytes in so many runs are too slow for the copy engine.
-pub(super) fn is_scattered(runs: usize, size: usize) -> bool {
-    runs > FEW_RUNS && size / runs < LONG_RUN
-}
-
 pub(super) fn has_kernel(gpu: &Gpu) -> bool {
     matches!(KERNELS.get(gpu), Some(Some(_)))
 }
 
-/// Copies between memory that the GPU reaches on both sides, which may be pageable if the GPU shares
-/// the host's page tables.
+/// Copies by the copy engine, between memory that the GPU reaches on both sides. That may be pageable
+/// if the GPU shares the host's page tables.
 ///
 /// # Safety
-/// That memory stays valid, and `scratch` alive, until the stream has passed this point.
+/// The memory stays valid until the stream has passed this point.
 #[inline]
-pub(super) unsafe fn direct(stream: &Stream, shape: &Shape, scratch: &mut Scratch) -> Result<()> {
+pub(super) unsafe fn direct(stream: &Stream, shape: &Shape) -> Result<()> {
+    if let Shape::Rows(rows) = shape {
+        // SAFETY: the caller keeps the rows' memory until the stream has passed.
+        match unsafe { copy_rows(stream, rows) } {
+            // The driver refuses some pitches, before it queues anything.
+            CUresult::CUDA_ERROR_INVALID_VALUE => {}
+            outcome => return outcome.named("cuMemcpy2DAsync"),
+        }
+    }
+    // SAFETY: the caller keeps the shape's memory until the stream has passed.
+    unsafe { by_copy_engine(stream, shape) }
+}
+
+/// As [`direct`], between device memory, where a kernel moves scattered runs.
+///
+/// # Safety
+/// The memory stays valid, and `scratch` alive, until the stream has passed this point.
+#[inline]
+pub(super) unsafe fn within_gpu(
+    stream: &Stream,
+    shape: &Shape,
+    scratch: &mut Scratch,
+) -> Result<()> {
     // SAFETY: each call copies the whole shape, whose memory and scratch the caller keeps.
     unsafe {
         match shape {
-            Shape::Runs(runs) if runs.len() <= FEW_RUNS => by_copy_engine(stream, shape),
+            Shape::Runs(runs) if runs.len() <= 1 => by_copy_engine(stream, shape),
             Shape::Runs(runs) => copy_runs(stream, runs, scratch),
             Shape::Rows(rows) => match copy_rows(stream, rows) {
-                // The driver refuses some pitches, before it queues anything.
                 CUresult::CUDA_ERROR_INVALID_VALUE => copy_runs(stream, &rows.runs(), scratch),
                 outcome => outcome.named("cuMemcpy2DAsync"),
             },
@@ -98,8 +111,11 @@ pub(super) unsafe fn direct(stream: &Stream, shape: &Shape, scratch: &mut Scratc
     }
 }
 
+/// The kernel reads its table, of 24 bytes a block, from pinned memory. A DMA of the table could have
+/// to wait for another stream's long upload.
+///
 /// # Safety
-/// As for [`direct`].
+/// As for [`within_gpu`].
 unsafe fn copy_runs(stream: &Stream, runs: &[Run], scratch: &mut Scratch) -> Result<()> {
     if is_scattered(runs.len(), runs.iter().map(|run| run.len).sum()) {
         let blocks = runs

@@ -3,7 +3,7 @@
 use super::ends::unified_among;
 use super::plan::Sides;
 use super::queue::Queue;
-use super::run::Ranges;
+use super::ranges::Ranges;
 use super::shape::{Run, Shape};
 use super::strategy::Timing;
 use crate::Result;

@@ -10,6 +10,7 @@ mod many;
 mod packed;
 mod plan;
 mod queue;
+mod ranges;
 mod run;
 mod shape;
 mod snapshot;

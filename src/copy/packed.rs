@@ -1,122 +1,206 @@
-//! Copies across the link that pass through one contiguous block on the GPU.
+//! Scattered pieces cross the link side by side, by DMA.
 //!
-//! A kernel that reads across the link holds the multiprocessors for the whole copy, and within the GPU
-//! it is fifty times quicker. So scattered pieces cross the link side by side, by DMA, and a short
-//! kernel moves them between that block and their places. A cudarc slice is then finished with sooner
-//! too, which matters where other work on its stream must wait for ours.
+//! The copy engine takes microseconds for each piece, and a kernel that read across the link would hold
+//! the multiprocessors for the whole copy. So pieces that are scattered on the GPU pass through one block
+//! there, and a short kernel moves them between that block and their places. A cudarc slice is then
+//! finished with sooner too, which matters where other work on its stream must wait for ours. Pieces
+//! that are scattered on the host are packed by the CPU, as the plan of the crossing decides.
+
+use std::borrow::Cow;
+use std::iter;
+use std::ops::Range;
 
 use super::dma::{self, Scratch};
 use super::queue::Queue;
-use super::run::Ranges;
-use super::shape::{Direction, Run, Shape, host_stretches};
+use super::ranges::Ranges;
+use super::shape::{Direction, Run, Seams, Shape, Tape};
 use super::snapshot;
-use super::strategy::Timing;
+use super::strategy::{SMALLEST_BLOCK, Timing, is_scattered};
 use crate::gpu::watcher::{self, Retired};
-use crate::gpu::{Access, ByteRange, Call, DeviceMemory, Ending, Fence, Stream};
+use crate::gpu::{Access, ByteRange, Call, DeviceMemory, Ending, Fence, Fences, Stream};
 use crate::{Error, ErrorKind, Kind, Result};
 
-/// A copy, cut in two at the block.
-pub(super) struct Packed {
-    block: DeviceMemory,
-    direction: Direction,
-    across_link: Shape,
-    within_gpu: Shape,
-}
-
-impl Packed {
-    /// None if the copy has nothing to gain, or the GPU no room to spare.
-    pub(super) fn new(
-        queue: &Queue,
-        ends: Ranges,
-        shape: &Shape,
-        direction: Direction,
-        timing: Timing,
-    ) -> Result<Option<Self>> {
-        let (Shape::Runs(runs), home) = (shape, queue.home()) else {
-            return Ok(None);
-        };
-        let size = shape.size();
-        // Packing both sides takes longer than one kernel across the link, and this caller is waiting.
-        if timing == Timing::Blocking && !is_dense(runs, direction, size) {
-            return Ok(None);
-        }
-        // In the host's order, neighbours there become one DMA.
-        let (given, mut runs) = (runs, runs.to_vec());
-        runs.sort_unstable_by_key(|run| run.host(direction));
-        let is_scattered = |count| dma::is_scattered(count, size);
-        // Where only the host's side is scattered, it is for the CPU to pack.
-        let is_for_cpu = !is_scattered(host_stretches(given, direction.reversed()))
-            && is_scattered(host_stretches(&runs, direction));
-        let holds_up_others = (direction, timing) == (Direction::Down, Timing::Queued)
-            && (ends.sources().iter()).any(|range| range.holds_up_others_than(home));
-        let gains = match is_scattered(runs.len()) {
-            true => (!is_for_cpu || holds_up_others) && dma::has_kernel(home.gpu()),
-            false => holds_up_others,
-        };
-        if !gains || size > snapshot::most_spare(home.gpu())? {
-            return Ok(None);
-        }
-        let block = match DeviceMemory::without_evicting(home, size) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(None),
-            block => block?,
-        };
-        let (mut address, mut within_gpu) = (block.bytes().start, Vec::with_capacity(runs.len()));
-        for run in &mut runs {
-            within_gpu.push(run.with_host(direction, address));
-            *run = run.with_host(direction.reversed(), address);
-            address += run.len as u64;
-        }
-        Ok(Some(Self {
-            block,
-            direction,
-            across_link: Shape::of_runs(runs),
-            within_gpu: ends.seams(home.gpu()).join(within_gpu),
-        }))
-    }
-
+impl Queue {
+    /// As [`copy_between`](Self::copy_between), for `runs` that cross the link in `direction`, in a call
+    /// on the queue's own stream.
+    ///
     /// # Safety
-    /// As for [`Queue::copy_shape`], with the shape that this was made from.
-    pub(super) unsafe fn run(
-        self,
-        queue: &Queue,
+    /// As for [`copy_shape`](Self::copy_shape).
+    #[inline(never)]
+    pub(super) unsafe fn copy_packed(
+        &self,
         call: &Call,
         ends: Ranges,
+        runs: &[Run],
+        direction: Direction,
         timing: Timing,
     ) -> Result<Option<Fence>> {
-        let block = self.block.range::<u8>(0, self.within_gpu.size());
-        let first = [ends.sources(), &[block.with(Access::Write)]].concat();
-        let second = [&[block], ends.destinations()].concat();
-        let (across_link, within_gpu) = (self.across_link, &self.within_gpu);
-        // SAFETY: each half lies within the block and one side of `ends`, which the caller keeps.
-        let crossed = unsafe {
-            match self.direction {
-                Direction::Down => copy_urgently(queue, &first, within_gpu).and_then(|()| {
-                    queue.copy_unpacked(call, Ranges::new(&second, 1), across_link, timing)
-                }),
-                Direction::Up => {
-                    let first = Ranges::new(&first, first.len() - 1);
-                    let crossed = queue.copy_unpacked(call, first, across_link, timing);
-                    crossed.and_then(|_| copy_urgently(queue, &second, within_gpu).map(|()| None))
-                }
+        let (home, size) = (self.home(), runs.iter().map(|run| run.len).sum());
+        let holds_up_others = (direction, timing) == (Direction::Down, Timing::Queued)
+            && size >= SMALLEST_BLOCK
+            && (ends.sources().iter()).any(|range| range.holds_up_others_than(home));
+        let seams = ends.seams(home.gpu());
+        let (runs, smallest_block) = if !is_scattered(runs.len(), size) {
+            (runs.into(), holds_up_others.then_some(size))
+        } else {
+            let on_gpu = direction.reversed();
+            let by_host = side_by_side(runs, direction, ends.on_host(direction), &Seams::default());
+            let by_gpu = (by_host.is_none() && !holds_up_others)
+                .then(|| side_by_side(runs, on_gpu, ends.on_host(on_gpu), &seams));
+            match by_gpu.flatten() {
+                Some(runs) => (runs, None),
+                None => (
+                    by_host.unwrap_or(runs.into()),
+                    dma::has_kernel(home.gpu()).then_some(size.min(SMALLEST_BLOCK)),
+                ),
             }
         };
-        // The caller takes an error to mean that nothing is still running.
-        let outlast = |_: &Error| drop(call.stream().synchronize());
-        let crossed = crossed.inspect_err(outlast)?;
-        // With its last use on the queue's own stream, the block is freed in that stream's order.
-        let last = call.submit(&[block.with(Access::Write)], |_| Ok(Ending::Fenced.into()));
-        match (self.direction, last) {
-            (Direction::Up, last) => last.inspect_err(outlast),
-            (Direction::Down, _) => Ok(crossed),
+        let block = smallest_block.map(|smallest| self.spare_block(smallest, size));
+        let shape = Shape::Runs(runs.into_owned().into());
+        let Some(block) = block.transpose()?.flatten() else {
+            // SAFETY: these are the caller's runs, in another order at most.
+            return unsafe { self.copy_unpacked(call, ends, shape, timing) };
+        };
+        let packed = Packed {
+            queue: self,
+            ends,
+            tape: Tape::new(shape),
+            seams,
+            block,
+            direction,
+        };
+        // SAFETY: the tape holds the caller's runs.
+        unsafe { packed.run(call, timing) }
+    }
+
+    /// A block of `wanted` bytes, or a smaller one if the GPU is short of room, down to `smallest`.
+    fn spare_block(&self, smallest: usize, wanted: usize) -> Result<Option<DeviceMemory>> {
+        let most = wanted.min(snapshot::most_spare(self.home().gpu())?);
+        let smaller = |&size: &usize| (size > smallest).then(|| smallest.max(size / 4));
+        for size in iter::successors((most >= smallest).then_some(most), smaller) {
+            match DeviceMemory::without_evicting(self.home(), size) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+                block => return block.map(Some),
+            }
         }
+        Ok(None)
     }
 }
 
-/// Whether `runs`, which hold `size` bytes, leave no room between them on the host.
-fn is_dense(runs: &[Run], direction: Direction, size: usize) -> bool {
-    let first = runs.iter().map(|run| run.host(direction)).min();
-    let end = (runs.iter().map(|run| run.host(direction) + run.len as u64)).max();
-    (first.zip(end)).is_some_and(|(first, end)| end - first <= size as u64)
+/// `runs` in an order in which few DMAs would cover one of their sides, if there is such an order. That
+/// side is the host's in a copy in `direction`, and lies in `ranges`.
+fn side_by_side<'a>(
+    runs: &'a [Run],
+    direction: Direction,
+    ranges: &[ByteRange],
+    seams: &Seams,
+) -> Option<Cow<'a, [Run]>> {
+    let size = runs.iter().map(|run| run.len).sum();
+    let is_in_order = |runs: &[Run]| !is_scattered(seams.stretches(runs, direction), size);
+    if is_in_order(runs) {
+        return Some(runs.into());
+    }
+    // Sorting short pieces takes a sixth as long as the link needs for them, so it is not tried on
+    // those that fill little of the room in which they lie.
+    let start = runs.iter().map(|run| run.host(direction)).min()?;
+    let end = (runs.iter().map(|run| run.host(direction) + run.len as u64)).max()?;
+    let in_ranges: usize = ranges.iter().map(|range| range.size).sum();
+    if end - start > 2 * size as u64 && !(size..=2 * size).contains(&in_ranges) {
+        return None;
+    }
+    let mut sorted = runs.to_vec();
+    sorted.sort_unstable_by_key(|run| run.host(direction));
+    is_in_order(&sorted).then_some(sorted.into())
+}
+
+/// A copy, cut in two at a block on the GPU.
+struct Packed<'a> {
+    queue: &'a Queue,
+    ends: Ranges<'a>,
+    tape: Tape,
+    seams: Seams,
+    block: DeviceMemory,
+    direction: Direction,
+}
+
+impl Packed<'_> {
+    /// Passes the tape through the block, as much at a time as that holds.
+    ///
+    /// # Safety
+    /// The tape meets the terms of [`Queue::copy_shape`] for the ends.
+    unsafe fn run(self, call: &Call, timing: Timing) -> Result<Option<Fence>> {
+        let (size, bytes) = (self.tape.len(), self.block.bytes());
+        let room = (bytes.end - bytes.start) as usize;
+        let block = self.block.range::<u8>(0, room);
+        let (mut earlier, mut crossed) = (Fences::default(), None);
+        let mut pass_all = || {
+            for start in (0..size).step_by(room) {
+                crossed.take().inspect(|fence| earlier.insert(fence));
+                let part = start..size.min(start + room);
+                // SAFETY: the caller keeps the tape's memory, and the part fits in the block.
+                crossed = unsafe { self.pass(call, part, block, timing) }?;
+            }
+            // With its last use on the queue's own stream, the block is freed in that stream's order.
+            call.submit(&[block.with(Access::Write)], |_| Ok(Ending::Fenced.into()))
+        };
+        let last = pass_all();
+        // The caller takes an error to mean that nothing is still running.
+        let outlast = |_: &Error| {
+            drop((call.stream().synchronize(), earlier.wait()));
+            drop(crossed.as_ref().map(Fence::wait));
+        };
+        let last = last.inspect_err(outlast)?;
+        // The block and its kernel fill the driver's queue as much as a copy does.
+        if let Some(last) = last.as_ref().filter(|_| timing == Timing::Queued) {
+            self.queue.pace(last, 0, false);
+        }
+        Ok(match self.direction {
+            Direction::Up => last,
+            Direction::Down if earlier.is_empty() => crossed,
+            // A download can end on the host, after the stream has passed it.
+            Direction::Down => {
+                crossed.inspect(|fence| earlier.insert(fence));
+                last.map(|last| last.and(earlier))
+            }
+        })
+    }
+
+    /// Queues both halves of `part` of the tape, and gives the fence of the one that crosses the link.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and `block` has room for the part.
+    unsafe fn pass(
+        &self,
+        call: &Call,
+        part: Range<usize>,
+        block: ByteRange,
+        timing: Timing,
+    ) -> Result<Option<Fence>> {
+        let (queue, direction) = (self.queue, self.direction);
+        let (mut across_link, mut within_gpu) = (Vec::new(), Vec::new());
+        self.tape.for_each_run(part, |offset, run| {
+            let in_block = block.address + offset as u64;
+            across_link.push(run.with_host(direction.reversed(), in_block));
+            within_gpu.push(run.with_host(direction, in_block));
+        });
+        let (across_link, within_gpu) = (Shape::of_runs(across_link), self.seams.join(within_gpu));
+        let filling = [self.ends.sources(), &[block.with(Access::Write)]].concat();
+        let emptying = [&[block], self.ends.destinations()].concat();
+        // SAFETY: each half lies within the block and one side of the ends, which the caller keeps.
+        unsafe {
+            match direction {
+                Direction::Down => {
+                    copy_urgently(queue, &filling, &within_gpu)?;
+                    queue.copy_unpacked(call, Ranges::new(&emptying, 1), across_link, timing)
+                }
+                Direction::Up => {
+                    let filling = Ranges::new(&filling, filling.len() - 1);
+                    let crossed = queue.copy_unpacked(call, filling, across_link, timing)?;
+                    copy_urgently(queue, &emptying, &within_gpu).map(|()| crossed)
+                }
+            }
+        }
+    }
 }
 
 /// Copies within the GPU in the order of `queue`, ahead of other streams' waiting kernels.
@@ -128,7 +212,7 @@ unsafe fn copy_urgently(queue: &Queue, ranges: &[ByteRange], shape: &Shape) -> R
     urgent.wait_for(&home.fence()?)?;
     let copy = |stream: &Stream| {
         // SAFETY: the ranges' trackers keep their memory, and the scratch is kept until the fence.
-        unsafe { dma::direct(stream, shape, &mut scratch) }.map(|()| Ending::Fenced.into())
+        unsafe { dma::within_gpu(stream, shape, &mut scratch) }.map(|()| Ending::Fenced.into())
     };
     let Some(fence) = Call::begin(urgent)?.submit(ranges, copy)? else {
         return Ok(());

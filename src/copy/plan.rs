@@ -5,9 +5,8 @@ use std::cell::LazyCell;
 use cudarc::driver::{result, sys};
 use smallvec::SmallVec;
 
-use super::dma;
-use super::shape::{Direction, Rows, Run, Shape, host_stretches};
-use super::strategy::{DRIVER_TAKES_AT_ONCE, Ends, Facts, Strategy, Timing, WORTH_PACKING};
+use super::shape::{Direction, Rows, Run, Seams, Shape};
+use super::strategy::{DRIVER_TAKES_AT_ONCE, Ends, Facts, Strategy, Timing, is_scattered};
 use crate::backing::{self, Ask, Lease, Memory, Stretch};
 use crate::error::Named;
 use crate::gpu::{ByteRange, Gpu, PerGpu};
@@ -144,16 +143,14 @@ impl Plan {
                     Ok(shares) => survey.shares_page_tables = shares,
                     Err(_) => survey.must_stage = true,
                 }
-                match (shape.contiguous()).and_then(|run| survey.unsplit(run, direction)) {
-                    Some((ends, run)) => SmallVec::from_buf([leg(ends, run.into(), &survey)]),
-                    None if let Some(path) = survey.packs_on_host(&shape, direction, timing) => {
-                        let staged = leg(Ends::Link(direction, Memory::Pageable), shape, &survey);
-                        return Self::of_one(Leg { path, ..staged });
-                    }
-                    None => {
-                        let parts = survey.split(shape.as_rows(), direction).into_iter();
-                        parts.map(|(ends, part)| leg(ends, part, &survey)).collect()
-                    }
+                let whole = (shape.contiguous()).and_then(|run| survey.unsplit(run, direction));
+                if let Some((ends, run)) = whole {
+                    SmallVec::from_buf([leg(ends, run.into(), &survey)])
+                } else if let Some(ends) = survey.packs_on_host(&shape, direction) {
+                    return Self::of_one(leg(ends, shape, &survey));
+                } else {
+                    let parts = survey.split(shape.as_rows(), direction).into_iter();
+                    parts.map(|(ends, part)| leg(ends, part, &survey)).collect()
                 }
             }
         };
@@ -216,30 +213,25 @@ impl Survey {
         ))
     }
 
-    /// The path of `shape`, if the CPU is to pack its host side whatever memory that is. The copy engine
-    /// moves short pieces at a tenth of the link's speed, and a kernel would hold the multiprocessors.
+    /// The ends of `shape`, if the CPU is to pack its host side whatever memory that is.
     #[inline(never)]
-    fn packs_on_host(
-        &mut self,
-        shape: &Shape,
-        direction: Direction,
-        timing: Timing,
-    ) -> Option<Path> {
+    fn packs_on_host(&mut self, shape: &Shape, direction: Direction) -> Option<Ends> {
         let (Shape::Runs(runs), size) = (shape, shape.size()) else {
             return None;
         };
-        if size < WORTH_PACKING
-            || self.shares_page_tables
-            || !dma::is_scattered(host_stretches(runs, direction), size)
-        {
+        let is_scattered = |side| is_scattered(Seams::default().stretches(runs, side), size);
+        if !is_scattered(direction) {
             return None;
         }
-        match self.stretch_at(runs[0].host(direction), runs[0].len).memory {
-            Memory::Managed | Memory::Device => None,
-            Memory::Pageable => Some(Path::Pageable),
-            // A caller that waits wants the quickest way, which for pinned pieces is the kernel.
-            _ => (timing == Timing::Queued).then_some(Path::Packed),
-        }
+        let ends = match self.stretch_at(runs[0].host(direction), runs[0].len).memory {
+            Memory::Managed | Memory::Device => return None,
+            Memory::Pageable => Ends::Link(direction, Memory::Pageable),
+            // The GPU had no block to pack its side in, so each piece needs a DMA anyway.
+            _ if is_scattered(direction.reversed()) => return None,
+            _ => Ends::PinnedPieces(direction),
+        };
+        self.must_stage = true;
+        Some(ends)
     }
 
     #[inline(never)]

@@ -3,58 +3,22 @@
 use std::ptr;
 
 use super::dma::{self, Scratch};
-use super::packed::Packed;
 use super::plan::{Leg, Plan, Sides};
 use super::queue::Queue;
-use super::shape::{Direction, Seams, Shape, Tape};
+use super::ranges::Ranges;
+use super::shape::{Direction, Shape, Tape};
 use super::snapshot::Snapshot;
 use super::staging;
-use super::strategy::{Strategy, Timing, WORTH_PACKING, WORTH_SHARING};
+use super::strategy::{SMALLEST_BLOCK, Strategy, Timing, WORTH_SHARING};
 use crate::base::lock;
 use crate::counters::TRANSFERS;
 use crate::gpu::watcher::{self, Retired};
-use crate::gpu::{ByteRange, Call, Clock, Ending, Epilogue, Fence, Gpu, Note, Stream, Work};
+use crate::gpu::{ByteRange, Call, Clock, Ending, Epilogue, Fence, Note, Stream, Work};
 use crate::profile::Activity;
 use crate::{Error, ErrorKind, Kind, Path, Result, Route, driver};
 
 /// Smaller managed ranges are not worth a prefetch, which rounds out to their neighbours' pages.
 const SMALLEST_PREFETCH: usize = 64 << 10;
-
-/// The sources of a copy, and then its destinations. There is at least one of each, and the ranges of
-/// a side are all on the host or all on one GPU.
-#[derive(Clone, Copy)]
-pub(super) struct Ranges<'a> {
-    all: &'a [ByteRange<'a>],
-    sources: usize,
-}
-
-impl<'a> Ranges<'a> {
-    pub(super) fn new(all: &'a [ByteRange<'a>], sources: usize) -> Self {
-        Self { all, sources }
-    }
-
-    pub(super) fn sources(self) -> &'a [ByteRange<'a>] {
-        &self.all[..self.sources]
-    }
-
-    pub(super) fn destinations(self) -> &'a [ByteRange<'a>] {
-        &self.all[self.sources..]
-    }
-
-    /// Where runs must not be joined. A copy between two ranges has no such place.
-    #[inline]
-    pub(super) fn seams(self, gpu: &'static Gpu) -> Seams {
-        match self.all.len() {
-            2 => Seams::default(),
-            _ => Seams::of(gpu, self.all),
-        }
-    }
-
-    #[inline]
-    fn sides(self, call: &Call) -> Result<Sides> {
-        Sides::of(call.stream().gpu(), &self.all[0], &self.all[self.sources])
-    }
-}
 
 impl Queue {
     /// Copies all of `src` to `dst`, which must be as long, as [`Timing::Blocking`] says.
@@ -100,13 +64,13 @@ impl Queue {
         shape: Shape,
         timing: Timing,
     ) -> Result<Option<Fence>> {
-        if shape.size() >= WORTH_PACKING
+        if let Shape::Runs(runs) = &shape
+            && (runs.len() > 1 || shape.size() >= SMALLEST_BLOCK)
             && let Sides::Link(direction) = ends.sides(call)?
             && ptr::eq(call.stream(), &**self.home())
-            && let Some(packed) = Packed::new(self, ends, &shape, direction, timing)?
         {
-            // SAFETY: it was made from the shape, whose memory the caller keeps.
-            return unsafe { packed.run(self, call, ends, timing) };
+            // SAFETY: the runs are the shape, whose memory the caller keeps.
+            return unsafe { self.copy_packed(call, ends, runs, direction, timing) };
         }
         // SAFETY: the caller keeps the shape's memory.
         unsafe { self.copy_unpacked(call, ends, shape, timing) }
@@ -231,16 +195,14 @@ struct Copying<'a> {
 impl<'a> Copying<'a> {
     #[inline]
     fn new(queue: &'a Queue, sides: Sides, timing: Timing, ends: Ranges<'a>) -> Self {
-        let is_download = matches!(sides, Sides::Link(Direction::Down));
         Self {
             queue,
             sides,
             timing,
             ends,
-            hosts: if is_download {
-                ends.destinations()
-            } else {
-                ends.sources()
+            hosts: match sides {
+                Sides::Link(direction) => ends.on_host(direction),
+                _ => ends.sources(),
             },
             has_lane: false,
             scratch: Scratch::default(),
@@ -277,7 +239,7 @@ impl<'a> Copying<'a> {
                 unsafe { dma::between_gpus(stream, shape, src, dst) }?;
             }
             // SAFETY: the caller keeps both ends, and the scratch, until the stream has passed.
-            Sides::Devices { .. } => unsafe { dma::direct(stream, shape, &mut self.scratch) }?,
+            Sides::Devices { .. } => unsafe { dma::within_gpu(stream, shape, &mut self.scratch) }?,
         }
         Ok(Ending::Tracked)
     }
@@ -312,8 +274,8 @@ impl<'a> Copying<'a> {
         // until the stream has passed. The CPU's part of a slot is ordered by the wait above.
         let is_queued = unsafe {
             match leg.strategy {
-                Strategy::Dma => dma::direct(stream, shape, scratch).map(|()| true),
-                Strategy::Managed => copy_managed(stream, shape, direction, scratch).map(|()| true),
+                Strategy::Dma => dma::direct(stream, shape).map(|()| true),
+                Strategy::Managed => copy_managed(stream, shape, direction).map(|()| true),
                 Strategy::Driver => dma::pageable(stream, shape, direction).map(|()| true),
                 Strategy::Slot => {
                     let epilogue = &mut self.epilogue;
@@ -418,18 +380,13 @@ impl<'a> Copying<'a> {
 ///
 /// # Safety
 /// As for [`dma::direct`].
-unsafe fn copy_managed(
-    stream: &Stream,
-    shape: &Shape,
-    direction: Direction,
-    scratch: &mut Scratch,
-) -> Result<()> {
-    // SAFETY: the caller keeps the memory and the scratch until the stream has passed.
+unsafe fn copy_managed(stream: &Stream, shape: &Shape, direction: Direction) -> Result<()> {
+    // SAFETY: the caller keeps the memory until the stream has passed.
     unsafe {
         match direction {
-            // Only this call names its source as the host's, and a kernel would fault the pages over.
+            // Only this call names its source as the host's.
             Direction::Up => dma::pageable(stream, shape, direction),
-            Direction::Down => dma::direct(stream, shape, scratch),
+            Direction::Down => dma::direct(stream, shape),
         }
     }?;
     if let (Direction::Down, Shape::Runs(runs)) = (direction, shape) {

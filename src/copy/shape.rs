@@ -59,13 +59,6 @@ impl Direction {
     }
 }
 
-/// Into how many stretches `runs` fall, in their order, on the host's side of a copy in `direction`.
-pub(super) fn host_stretches(runs: &[Run], direction: Direction) -> usize {
-    let is_gap =
-        |pair: &&[Run]| pair[0].host(direction) + pair[0].len as u64 != pair[1].host(direction);
-    runs.windows(2).filter(is_gap).count() + 1
-}
-
 /// `count` runs like `first`, each a pitch further on. No pitch is less than a run's length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rows {
@@ -122,13 +115,25 @@ impl Seams {
         Self(starts)
     }
 
+    fn has(&self, address: u64) -> bool {
+        self.0.binary_search(&address).is_ok()
+    }
+
+    /// Into how many stretches `runs` fall, in their order, on the host's side of a copy in `direction`.
+    pub(super) fn stretches(&self, runs: &[Run], direction: Direction) -> usize {
+        let is_break = |pair: &&[Run]| {
+            let next = pair[1].host(direction);
+            pair[0].host(direction) + pair[0].len as u64 != next || self.has(next)
+        };
+        runs.windows(2).filter(is_break).count() + 1
+    }
+
     /// As [`Shape::of_runs`], for runs that may lie in several buffers.
     pub(super) fn join(&self, mut runs: Vec<Run>) -> Shape {
-        let is_seam = |address| self.0.binary_search(&address).is_ok();
         runs.retain(|run| run.len > 0);
         runs.dedup_by(|next, run| {
             let follows =
-                run.part(run.len, next.len) == *next && !is_seam(next.src) && !is_seam(next.dst);
+                run.part(run.len, next.len) == *next && !self.has(next.src) && !self.has(next.dst);
             run.len += if follows { next.len } else { 0 };
             follows
         });

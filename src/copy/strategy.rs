@@ -13,10 +13,22 @@ pub(super) const WORTH_SHARING: usize = 256 << 10;
 const LARGEST_SLOT: usize = 1 << 20;
 /// cudarc's upload of up to this size does not wait for its stream, so ours must not.
 const LARGEST_EARLY_RETURN: usize = 2 << 20;
-/// A smaller copy holds the multiprocessors or a stream for some tens of microseconds at most.
-pub(super) const WORTH_PACKING: usize = 2 << 20;
+/// A block on the GPU of this size earns its allocation and its two submissions back.
+pub(super) const SMALLEST_BLOCK: usize = 2 << 20;
+/// The crossover between packing pieces and giving each a DMA of its own. A DMA costs about 3 µs besides
+/// its bytes, so pieces of this length get three quarters of the link, as packing on the CPU does.
+/// `cuheap-bench pieces` shows both ways by length.
+const LONG_RUN: usize = 512 << 10;
+/// Setting up to pack costs about as much as this many DMAs.
+const FEW_RUNS: usize = 8;
 /// From this size, queueing every chunk of a download would take the caller too long.
 const SMALLEST_SNAPSHOT: usize = 128 << 20;
+
+/// Whether `size` bytes in so many runs are quicker to pack than to leave to the copy engine.
+#[inline]
+pub(super) fn is_scattered(runs: usize, size: usize) -> bool {
+    runs > FEW_RUNS + size / LONG_RUN
+}
 
 /// When a copy returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,8 +43,12 @@ pub(crate) enum Timing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ends {
     Hosts,
-    Devices { same_context: bool },
+    Devices {
+        same_context: bool,
+    },
     Link(Direction, Memory),
+    /// Across the link, with the host's side in many short pieces of pinned memory.
+    PinnedPieces(Direction),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +98,7 @@ impl Facts {
     pub(super) fn strategy(self, is_busy: impl Fn() -> bool) -> Strategy {
         use {Direction::*, Strategy::*, Timing::*};
 
-        let Self { size, timing, .. } = self;
+        let (size, mut timing) = (self.size, self.timing);
         // The driver's copy costs microseconds for each run.
         let suits_driver = size <= DRIVER_TAKES_AT_ONCE && self.is_plain_run;
         let (direction, memory) = match self.ends {
@@ -91,6 +107,13 @@ impl Facts {
             Ends::Devices { same_context: true } => return Dma,
             Ends::Devices { .. } => return Peer,
             Ends::Link(direction, memory) => (direction, memory),
+            // The upload of a box never waits, so behind other work it is packed in the stream's order.
+            Ends::PinnedPieces(Up) if !self.is_borrowed && is_busy() => {
+                timing = Queued;
+                (Up, Memory::Pageable)
+            }
+            Ends::PinnedPieces(Up) if size <= LARGEST_SLOT => return Slot,
+            Ends::PinnedPieces(direction) => (direction, Memory::Pageable),
         };
         let may_return_early = size <= LARGEST_EARLY_RETURN;
         // Staging would only add a copy. The driver's copy need not block, so it is a DMA like any.
@@ -125,6 +148,7 @@ impl Facts {
             (Ends::Hosts, _) => Path::HostToHost,
             (Ends::Devices { .. }, Strategy::Peer) => Path::BetweenGpus,
             (Ends::Devices { .. }, _) => Path::SameGpu,
+            (Ends::PinnedPieces(_), _) => Path::Packed,
             (_, Strategy::Driver) => Path::Small,
             (Ends::Link(_, Memory::Pageable), Strategy::Dma) => Path::SharedPageTables,
             (Ends::Link(_, Memory::Pageable), _) => Path::Pageable,

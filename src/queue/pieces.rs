@@ -176,12 +176,16 @@ fn place(
     ))
 }
 
-/// Sorts `runs` by destination, and refuses them if they overlap there.
+/// Refuses `runs` if they overlap in the destination. They come back in the order of one of their sides,
+/// so that neighbours can be joined.
 fn disjoint(mut runs: Vec<Run>, dst: &ByteRange) -> Result<Vec<Run>> {
     runs.retain(|run| run.len > 0);
+    // An upload crosses the link in its source's order, which would otherwise take a second sort.
+    let by_source = (runs.is_sorted_by_key(|run| run.src) && !runs.is_sorted_by_key(|run| run.dst))
+        .then(|| runs.clone());
     runs.sort_unstable_by_key(|run| run.dst);
     match (runs.windows(2)).find(|pair| pair[0].dst + pair[0].len as u64 > pair[1].dst) {
-        None => Ok(runs),
+        None => Ok(by_source.unwrap_or(runs)),
         Some(pair) => Err(Error::new(
             ErrorKind::InvalidArgument,
             format_args!(

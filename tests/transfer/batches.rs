@@ -2,7 +2,7 @@
 
 use cuheap::cudarc::driver::{CudaEvent, CudaSlice};
 use cuheap::{Cuboid, Device, ErrorKind, Fence, Path, Piece, Pinned, Queue, Rect, Unified};
-use cuheap_support::{Gate, kernels, random, sim};
+use cuheap_support::{Gate, kernels, random};
 
 use crate::common::*;
 
@@ -11,7 +11,7 @@ const PAGES: usize = 512;
 
 /// By default a GPU has eight hardware queues, and streams that share one wait for each other.
 #[track_caller]
-fn with_gates(body: impl FnOnce(Queue)) {
+pub fn with_gates(body: impl FnOnce(Queue)) {
     alone_with(&[("CUDA_DEVICE_MAX_CONNECTIONS", "32")], || body(queue()));
 }
 
@@ -34,7 +34,7 @@ fn reversed(pieces: &[Piece]) -> Vec<Piece> {
     .collect()
 }
 
-fn applied(pieces: &[Piece], from: &[u8], mut to: Vec<u8>) -> Vec<u8> {
+pub fn applied(pieces: &[Piece], from: &[u8], mut to: Vec<u8>) -> Vec<u8> {
     for &Piece { src, dst, len } in pieces {
         to[dst..][..len].copy_from_slice(&from[src..][..len]);
     }
@@ -44,8 +44,8 @@ fn applied(pieces: &[Piece], from: &[u8], mut to: Vec<u8>) -> Vec<u8> {
 #[test]
 fn pages_of_many_tensors_are_swapped_out_and_in() {
     on_every_stream(|queue| {
-        // One count is below the size from which pieces are packed on the GPU, and one above.
-        for count in [3, 150] {
+        // The first count goes by the copy engine, and the others through a block on the GPU.
+        for count in [1, 3, 150] {
             let contents: Vec<_> = (0..5)
                 .map(|seed| random::bytes(seed, PAGES * PAGE))
                 .collect();
@@ -73,41 +73,6 @@ fn pages_of_many_tensors_are_swapped_out_and_in() {
                 assert_same(&queue.stream().clone_dtoh(tensor).unwrap(), &expected);
             }
         }
-    });
-}
-
-#[test]
-fn no_kernel_crosses_the_link_with_megabytes_of_pieces() {
-    alone_with(&[("CUHEAP_SIM", "1")], || {
-        let (queue, bytes) = (queue(), random::bytes(1, 3 * PAGES * PAGE));
-        let (mut host, mut on_gpu) = (Pinned::from(&bytes[..]), queue.zeros(bytes.len()).unwrap());
-        let piece = |src: usize, dst: usize| Piece {
-            src: src * PAGE,
-            dst: dst * PAGE,
-            len: PAGE,
-        };
-        let counts = || ["cuLaunchKernel", "cuMemcpyAsync"].map(sim::calls);
-
-        let to_gaps: Vec<_> = (0..PAGES).map(|page| piece(page, 3 * page)).collect();
-        queue.copy_pieces(&host, &mut on_gpu, &to_gaps).unwrap();
-        assert_eq!((counts(), queue.last_path()), ([1, 1], Some(Path::Pinned)));
-        queue
-            .copy_pieces(&on_gpu, &mut host, &reversed(&to_gaps))
-            .unwrap();
-        assert_eq!(counts(), [2, 2]);
-        assert_same(&host, &bytes);
-
-        let from_gaps: Vec<_> = (0..PAGES).map(|page| piece(3 * page, page)).collect();
-        let mut batch = queue.batch();
-        batch.copy_pieces(&host, &mut on_gpu, &from_gaps);
-        batch.submit().unwrap();
-        assert_eq!((counts()[0], queue.last_path()), (2, Some(Path::Packed)));
-        let expected = applied(
-            &from_gaps,
-            &bytes,
-            applied(&to_gaps, &bytes, vec![0; bytes.len()]),
-        );
-        assert_same(&queue.download(&on_gpu).unwrap(), &expected);
     });
 }
 

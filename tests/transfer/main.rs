@@ -20,6 +20,7 @@ mod files;
 mod foreign;
 mod interop;
 mod lifetimes;
+mod packing;
 mod parts;
 mod pieces;
 mod random;

@@ -1,6 +1,6 @@
 //! Batches of scattered pieces, and 2-D blocks.
 
-use cuheap::{Device, ErrorKind, Piece, Pinned, Rect};
+use cuheap::{ErrorKind, Piece, Pinned, Rect};
 use cuheap_support::{random, sim};
 
 use crate::buffer::Sort;
@@ -158,27 +158,6 @@ fn slices_of_mixed_kinds_are_gathered_and_scattered() {
             .concat(),
         &packed,
     );
-}
-
-#[test]
-fn thousands_of_pinned_pieces_are_one_launch() {
-    alone_with(&[("CUHEAP_SIM", "1")], || {
-        let (queue, pinned) = (queue(), Pinned::from(vec![1u8; MIB]));
-        let mut on_gpu = Device::unwritten(&queue, MIB / 2).unwrap();
-        let pieces: Vec<_> = (0..4096)
-            .map(|index| Piece {
-                src: index * 256,
-                dst: index * 128,
-                len: 128,
-            })
-            .collect();
-        queue.copy_pieces(&pinned, &mut on_gpu, &pieces).unwrap();
-        assert_eq!(
-            (sim::calls("cuLaunchKernel"), sim::calls("cuMemcpyAsync")),
-            (1, 0)
-        );
-        assert_all(&queue.download(&on_gpu).unwrap(), 1);
-    });
 }
 
 #[test]

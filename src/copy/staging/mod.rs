@@ -136,11 +136,11 @@ unsafe fn queue_dma(
     direction: Direction,
     range: Range<usize>,
     slot: u64,
-    scratch: &mut Scratch,
+    _scratch: &mut Scratch,
 ) -> Result<()> {
     let shapes = tape.through_slot(range, slot, direction);
     // SAFETY: the shapes join the tape's device memory to the slot, and the caller keeps both.
-    (shapes.iter()).try_for_each(|shape| unsafe { dma::direct(stream, shape, scratch) })
+    (shapes.iter()).try_for_each(|shape| unsafe { dma::direct(stream, shape) })
 }
 
 fn unreadable(error: io::Error) -> Error {

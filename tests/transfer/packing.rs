@@ -1,0 +1,256 @@
+//! How scattered pieces cross the link: by DMA, and never by a kernel.
+
+use cuheap::{Device, Path, Piece, Pinned, Queue, Result};
+use cuheap_support::sim::{self, Memory};
+use cuheap_support::{Gate, random};
+
+use crate::batches::{applied, with_gates};
+use crate::common::*;
+
+const SIMULATED: (&str, &str) = ("CUHEAP_SIM", "1");
+
+/// Where the pieces lie on one side.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Layout {
+    InOrder,
+    /// Side by side, in another order.
+    Shuffled,
+    /// With gaps, in no order.
+    Scattered,
+}
+
+use Layout::*;
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    count: usize,
+    len: usize,
+    on_host: Layout,
+    on_gpu: Layout,
+    is_pinned: bool,
+    is_upload: bool,
+    is_batch: bool,
+}
+
+impl Case {
+    /// Every sort of host memory, direction and form, for `count` pieces of `len` bytes.
+    fn all(
+        count: usize,
+        len: usize,
+        on_host: Layout,
+        on_gpu: Layout,
+    ) -> impl Iterator<Item = Self> {
+        (0..8).map(move |bits| Self {
+            count,
+            len,
+            on_host,
+            on_gpu,
+            is_pinned: bits & 1 == 0,
+            is_upload: bits & 2 == 0,
+            is_batch: bits & 4 == 0,
+        })
+    }
+
+    fn pieces(self) -> Vec<Piece> {
+        let place = |layout, index: usize, step: usize| match layout {
+            InOrder => index * self.len,
+            Shuffled => index * step % self.count * self.len,
+            Scattered => index * step % self.count * 3 * self.len,
+        };
+        let piece = |index| {
+            let (host, gpu) = (
+                place(self.on_host, index, 37),
+                place(self.on_gpu, index, 59),
+            );
+            let (src, dst) = if self.is_upload {
+                (host, gpu)
+            } else {
+                (gpu, host)
+            };
+            let len = self.len;
+            Piece { src, dst, len }
+        };
+        (0..self.count).map(piece).collect()
+    }
+}
+
+/// The two ends of a case. The source is random, and the destination is zeros.
+struct Ends {
+    case: Case,
+    source: Vec<u8>,
+    pinned: Pinned<[u8]>,
+    pageable: Vec<u8>,
+    on_gpu: Device<[u8]>,
+}
+
+impl Ends {
+    fn new(queue: &Queue, case: Case) -> Self {
+        println!("{case:?}");
+        let source = random::bytes(1, 3 * case.count * case.len);
+        let mut sides = [source.clone(), vec![0; source.len()]];
+        sides.rotate_left(usize::from(!case.is_upload));
+        let [pageable, on_gpu] = sides;
+        let on_gpu = Device::from_slice(queue, &on_gpu).unwrap();
+        queue.synchronize().unwrap();
+        Self {
+            case,
+            source,
+            pinned: pageable[..].into(),
+            pageable,
+            on_gpu,
+        }
+    }
+
+    fn copy(&mut self, queue: &Queue) -> Result<()> {
+        let (case, pieces, on_gpu) = (self.case, self.case.pieces(), &mut self.on_gpu);
+        queue.scope(|scope| {
+            let mut host = match case.is_pinned {
+                true => self.pinned.view_mut(..),
+                false => scope.lend_mut(&mut self.pageable),
+            };
+            let mut batch = queue.batch();
+            match (case.is_batch, case.is_upload) {
+                (false, true) => queue.copy_pieces(&host, on_gpu, &pieces)?,
+                (false, false) => queue.copy_pieces(on_gpu, &mut host, &pieces)?,
+                (true, true) => _ = batch.copy_pieces(host, on_gpu, &pieces),
+                (true, false) => _ = batch.copy_pieces(on_gpu, host, &pieces),
+            }
+            Ok(batch.submit()?.wait()?)
+        })?;
+        queue.synchronize()
+    }
+
+    fn destination(&self, queue: &Queue) -> Vec<u8> {
+        match (self.case.is_upload, self.case.is_pinned) {
+            (true, _) => queue.download(&self.on_gpu).unwrap(),
+            (false, true) => self.pinned.to_vec(),
+            (false, false) => self.pageable.clone(),
+        }
+    }
+
+    #[track_caller]
+    fn assert_copied(&self, queue: &Queue) {
+        let zeros = vec![0; self.source.len()];
+        let expected = applied(&self.case.pieces(), &self.source, zeros);
+        assert_same(&self.destination(queue), &expected);
+    }
+
+    /// Copies and checks. It gives the kernels, the blocks on the GPU and the DMAs that were used, and
+    /// the path.
+    fn count(&mut self, queue: &Queue) -> ([usize; 3], Option<Path>) {
+        let counts = || {
+            let calls = |name| sim::calls(name) as usize;
+            let blocks = sim::usage(Memory::Device).total;
+            [calls("cuLaunchKernel"), blocks, calls("cuMemcpyAsync")]
+        };
+        let before = counts();
+        self.copy(queue).unwrap();
+        let (after, path) = (counts(), queue.last_path());
+        self.assert_copied(queue);
+        ([0, 1, 2].map(|at| after[at] - before[at]), path)
+    }
+}
+
+/// Each layout of the host and of the GPU, with the kernels that it takes and whether the CPU packs.
+const WAYS: [(Layout, Layout, usize, bool); 6] = [
+    (InOrder, Scattered, 1, false),
+    (Shuffled, Scattered, 1, false),
+    (Shuffled, InOrder, 1, false),
+    (Scattered, InOrder, 0, true),
+    (Scattered, Shuffled, 0, true),
+    (Scattered, Scattered, 1, true),
+];
+
+/// Sets that fit in a slot, and that take a lane.
+const SIZES: [(usize, usize); 2] = [(64, 1000), (640, 4 * KIB)];
+
+#[test]
+fn each_side_is_packed_where_it_lies_and_only_if_it_is_scattered() {
+    alone_with(&[SIMULATED], || {
+        let queue = queue();
+        for (on_host, on_gpu, due, is_for_cpu) in WAYS {
+            let cases = SIZES.map(|(count, len)| Case::all(count, len, on_host, on_gpu));
+            for case in cases.into_iter().flatten() {
+                let ([kernels, blocks, dmas], path) = Ends::new(&queue, case).count(&queue);
+                assert_eq!((kernels, blocks), (due, due));
+                match (case.is_pinned, is_for_cpu) {
+                    (true, false) => assert_eq!((dmas, path), (1, Some(Path::Pinned))),
+                    (true, true) => assert_eq!(path, Some(Path::Packed)),
+                    (false, _) => assert_eq!(path, Some(Path::Pageable)),
+                }
+                // A staging thread takes 32 KiB at a time, at least.
+                assert!(dmas <= (case.count * case.len).div_ceil(32 * KIB));
+            }
+        }
+    });
+}
+
+/// A kernel that had a piece on the host, or in staging memory, would need no DMA for it.
+#[test]
+fn no_byte_crosses_the_link_while_the_copy_engine_refuses() {
+    alone_with(&[SIMULATED], || {
+        let queue = queue();
+        for (on_host, on_gpu, ..) in WAYS {
+            let cases = SIZES.map(|(count, len)| Case::all(count, len, on_host, on_gpu));
+            for case in cases.into_iter().flatten() {
+                let mut ends = Ends::new(&queue, case);
+                let refusal = sim::refuse("cuMemcpyAsync", 999);
+                assert!(ends.copy(&queue).is_err());
+                drop(refusal);
+                assert_all(&ends.destination(&queue), 0);
+            }
+        }
+    });
+}
+
+#[test]
+fn long_pieces_and_few_pieces_each_get_a_dma() {
+    alone_with(&[SIMULATED], || {
+        let queue = queue();
+        for (count, len) in [(8, 100), (12, 512 * KIB)] {
+            for case in Case::all(count, len, Scattered, Scattered).filter(|case| case.is_pinned) {
+                let found = Ends::new(&queue, case).count(&queue);
+                assert_eq!(found, ([0, 0, count], Some(Path::Pinned)));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_gpu_that_is_short_of_room_packs_in_turns_and_a_full_one_copies_each_piece() {
+    alone_with(&[SIMULATED, ("CUHEAP_DEVICE_LIMIT", "18M")], || {
+        let queue = queue();
+        // The ends take 15 MB of the limit. The turns end within pieces.
+        for case in Case::all(1000, 5000, Scattered, Scattered) {
+            let mut ends = Ends::new(&queue, case);
+            assert_eq!(ends.count(&queue).0[..2], [3, 1]);
+
+            drop(ends);
+            let mut ends = Ends::new(&queue, case);
+            let _filler = Device::<[u8]>::unwritten(&queue, 3 * MIB).unwrap();
+            let ([kernels, blocks, dmas], path) = ends.count(&queue);
+            assert!((kernels, blocks) == (0, 0) && dmas >= case.count);
+            assert_eq!(path == Some(Path::Pinned), case.is_pinned);
+        }
+    });
+}
+
+#[test]
+fn pieces_of_a_box_go_up_without_waiting_and_as_its_earlier_work_leaves_them() {
+    with_gates(|queue| {
+        for (count, len) in SIZES {
+            let mut cases = Case::all(count, len, Scattered, Scattered);
+            let mut ends = Ends::new(&queue, cases.next().unwrap());
+            let earlier = Device::from_slice(&queue, &ends.source).unwrap();
+            ends.pinned.fill(0);
+            let gate = Gate::on(queue.stream());
+            queue.copy_async(&earlier, &mut ends.pinned).unwrap();
+            let pieces = ends.case.pieces();
+            (queue.copy_pieces(&ends.pinned, &mut ends.on_gpu, &pieces)).unwrap();
+            assert!(gate.is_shut());
+            drop(gate);
+            ends.pinned.fill(0);
+            ends.assert_copied(&queue);
+        }
+    });
+}
