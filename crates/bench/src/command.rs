@@ -10,12 +10,12 @@ use clap::{Parser, ValueEnum};
 use cuheap_support::on_simulator;
 
 use crate::groups::{Group, Task};
-use crate::harness::{Allocator, Filter, Job, Runner};
+use crate::harness::{Allocator, Filter, Job, Runner, Table};
 
 /// Times cuheap beside its peers.
 ///
 /// A ratio above 1 means that cuheap is ahead. The exit status is 1 if a worker failed, hung or got
-/// a wrong result; a missed target shows only in the table.
+/// a wrong result; a missed target shows only in the printed table.
 #[derive(Parser)]
 #[command(name = "cuheap-bench")]
 struct Options {
@@ -28,8 +28,8 @@ struct Options {
     /// Stop the sweep after 1 MiB
     #[arg(long)]
     small: bool,
-    /// Write each group's Markdown tables, and the sweep's chart, to this folder. A group that was
-    /// narrowed or that failed goes to GROUP.partial.md, and leaves its whole page alone
+    /// Write each group's Markdown tables, without their targets, and the sweep's chart, to this folder.
+    /// A group that was narrowed or that failed goes to GROUP.partial.md, and leaves its whole page alone
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Allow the rows that allocate managed memory
@@ -115,10 +115,11 @@ fn run(options: Options) -> Result<ExitCode> {
         }
         any_rows = true;
         println!("== {group}: {machine} ({:.0?})", start.elapsed());
-        let tables = || report.tables.iter().filter(|table| !table.is_empty());
-        tables().for_each(|table| println!("{}", table.text()));
+        let has_rows = |table: &&Table| !table.is_empty();
+        (report.tables.iter().filter(has_rows)).for_each(|table| println!("{}", table.text()));
         if let Some(out) = &options.out {
-            let markdown: String = tables().map(|table| table.markdown()).collect();
+            let tables = report.for_docs.as_ref().unwrap_or(&report.tables);
+            let markdown = String::from_iter(tables.iter().filter(has_rows).map(Table::markdown));
             let narrowing = options.narrowing(group);
             let page =
                 format!("Measured by `cuheap-bench {group}{narrowing}` on {machine}.\n{markdown}");

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::{mem, ptr, slice};
 
 use anyhow::{Result, ensure};
+use cuheap::Piece;
 use cuheap::cudarc::driver::{CudaContext, CudaStream, result, sys};
 use memmap2::{Advice, MmapMut, MmapRaw};
 use rayon::prelude::*;
@@ -194,6 +195,15 @@ type BatchCall = unsafe extern "C" fn(
 ) -> u32;
 
 impl Batch {
+    /// `pieces` of bytes, between the buffers at two addresses.
+    pub fn of_pieces(from: u64, to: u64, pieces: &[Piece]) -> Self {
+        Self {
+            sources: pieces.iter().map(|piece| from + piece.src as u64).collect(),
+            destinations: pieces.iter().map(|piece| to + piece.dst as u64).collect(),
+            sizes: pieces.iter().map(|piece| piece.len).collect(),
+        }
+    }
+
     /// The CUDA 13 call. The one without `_v2` has another argument, and cudarc binds whichever
     /// its build found.
     fn call() -> Option<BatchCall> {

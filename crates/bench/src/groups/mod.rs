@@ -13,6 +13,7 @@ mod launch;
 mod lookup;
 mod managed;
 mod offload;
+mod pieces;
 mod pinning;
 mod shapes;
 mod soak;
@@ -38,6 +39,8 @@ pub enum Group {
     Sweep,
     /// Batches of pieces, and 2-D blocks
     Shapes,
+    /// Scattered pieces beside matrix products, and by length in each way that they can go
+    Pieces,
     /// Asynchronous copies, concurrent callers, and files
     Streaming,
     /// Calls beside busy streams, and the CPU time of queuing and waiting
@@ -71,6 +74,7 @@ impl Group {
             Self::Copies => copies::run(runner),
             Self::Sweep => sweep::run(runner)?,
             Self::Shapes => tables(runner, [("Batches and blocks", on_heap(Task::Shapes))]),
+            Self::Pieces => pieces::run(runner),
             Self::Streaming => tables(
                 runner,
                 [("Copies beside other work", on_heap(Task::Streaming))],
@@ -104,6 +108,7 @@ pub enum Task {
     Copies(copies::Part),
     Sweep,
     Shapes,
+    Pieces(pieces::Part),
     Streaming,
     Beside(beside::Part),
     Workload { workload: usize, threads: usize },
@@ -134,6 +139,7 @@ impl Task {
             Self::Copies(part) => copies::measure(worker, gpu, part),
             Self::Sweep => sweep::measure(worker, gpu),
             Self::Shapes => shapes::measure(worker, gpu),
+            Self::Pieces(part) => pieces::measure(worker, gpu, part)?,
             Self::Streaming => {
                 streaming::measure(worker, gpu);
                 files::measure(worker, gpu);

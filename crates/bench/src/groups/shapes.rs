@@ -181,11 +181,7 @@ fn batch(
     let times = race(Effort::NORMAL, 2 + usize::from(at_once), |run| {
         let pieces = draw_pieces(&ends, size);
         let (from, to) = ends.addresses();
-        let mut batch = Batch {
-            sources: pieces.iter().map(|piece| from + piece.src as u64).collect(),
-            destinations: pieces.iter().map(|piece| to + piece.dst as u64).collect(),
-            sizes: pieces.iter().map(|piece| piece.len).collect(),
-        };
+        let mut batch = Batch::of_pieces(from, to, &pieces);
         let ((), time) = match (run.entrant, interface) {
             (0, Interface::Pieces) => {
                 let (src, dst) = ends.stores();

@@ -178,44 +178,25 @@ fn call_name(trip: Trip) -> String {
 }
 
 pub fn run(runner: &mut Runner) -> Result<Report> {
+    const WORST_ROWS: usize = 12;
     let mut points: Vec<Point> = runner.run(Job::new(Allocator::System, Task::Sweep));
     points.extend(runner.run(Job::new(Allocator::Heap, Task::Sweep).pinned()));
 
-    let rows = Row::worst_first(points.iter().map(|point| point.row.clone()));
+    let mut rows = Row::worst_first(points.iter().map(|point| point.row.clone()));
     let misses = rows.iter().filter(|row| row.misses()).count();
     let worst = format!("The worst rows; {misses} of {} miss the target", rows.len());
-    let ratios = "Speed over the peer's (* is on Queue::from, ! misses the target)";
-    let mark = |point: &Point| if point.row.misses() { "!" } else { "" };
-    let ratio = |point: &Point| {
-        let mark = mark(point);
-        let ratio = point.row.ratio().unwrap_or(f64::NAN);
-        format!(
-            "{mark}{ratio:.*}",
-            if ratio < 2.0 {
-                2
-            } else {
-                usize::from(ratio < 10.0)
-            }
-        )
-    };
-    let gaps = "µs more than the peer, under 1 MiB";
-    let gap = |point: &Point| {
-        let seconds = point.row.cost - point.row.peer_cost.unwrap_or(f64::NAN);
-        format!("{}{:.2}", mark(point), seconds * 1e6)
-    };
-    let chief = || points.iter().filter(|point| point.call == CHIEF_CALL);
-    let rate = |point: &Point| digits(point.speed(point.row.cost));
-    let tables = vec![
-        matrix(
-            "GB/s of copy",
-            chief().filter(|point| point.size >= 64 * KIB),
-            rate,
-        ),
-        matrix(ratios, points.iter(), ratio),
-        matrix(gaps, points.iter().filter(|point| point.size < MIB), gap),
-        Row::table(&worst, rows.iter().take(12)),
-    ];
+    let mut tables = matrices(&points, true);
+    tables.push(Row::table(&worst, rows.iter().take(WORST_ROWS)));
 
+    let lead = |row: &Row| row.ratio().unwrap_or(f64::INFINITY);
+    rows.sort_by(|a, b| lead(a).total_cmp(&lead(b)));
+    let mut for_docs = matrices(&points, false);
+    for_docs.push(Row::table(
+        "The lowest ratios",
+        rows.iter().take(WORST_ROWS),
+    ));
+
+    let chief = || points.iter().filter(|point| point.call == CHIEF_CALL);
     let curve = |name, ends: &str, seconds: fn(&Row) -> Option<f64>| {
         let place = |point: &Point| Some((point.size as f64, point.speed(seconds(&point.row)?)));
         (
@@ -240,8 +221,43 @@ pub fn run(runner: &mut Runner) -> Result<Report> {
     ])?;
     Ok(Report {
         tables,
+        for_docs: Some(for_docs),
         chart: Some(chart),
     })
+}
+
+/// The rates, the ratios and the gaps.
+fn matrices(points: &[Point], marks_misses: bool) -> Vec<Table> {
+    let legend = if marks_misses {
+        ", ! misses the target"
+    } else {
+        ""
+    };
+    let ratios = format!("Speed over the peer's (* is on Queue::from{legend})");
+    let mark = |point: &Point| {
+        if marks_misses && point.row.misses() {
+            "!"
+        } else {
+            ""
+        }
+    };
+    let ratio = |point: &Point| {
+        let ratio = point.row.ratio().unwrap_or(f64::NAN);
+        let decimals = usize::from(ratio < 2.0) + usize::from(ratio < 10.0);
+        format!("{}{ratio:.decimals$}", mark(point))
+    };
+    let gaps = "µs more than the peer, under 1 MiB";
+    let gap = |point: &Point| {
+        let seconds = point.row.cost - point.row.peer_cost.unwrap_or(f64::NAN);
+        format!("{}{:.2}", mark(point), seconds * 1e6)
+    };
+    let has_rate = |point: &&Point| point.call == CHIEF_CALL && point.size >= 64 * KIB;
+    let rate = |point: &Point| digits(point.speed(point.row.cost));
+    vec![
+        matrix("GB/s of copy", points.iter().filter(has_rate), rate),
+        matrix(&ratios, points.iter(), ratio),
+        matrix(gaps, points.iter().filter(|point| point.size < MIB), gap),
+    ]
 }
 
 /// A line for each pair of ends and call, and a column for each size.

@@ -20,6 +20,8 @@ pub const GIB: usize = 1 << 30;
 #[derive(Default)]
 pub struct Report {
     pub tables: Vec<Table>,
+    /// The tables for the docs, where more than their last columns speak of targets.
+    pub for_docs: Option<Vec<Table>>,
     /// An SVG document.
     pub chart: Option<String>,
 }
@@ -28,7 +30,7 @@ impl FromIterator<Table> for Report {
     fn from_iter<I: IntoIterator<Item = Table>>(tables: I) -> Self {
         Self {
             tables: tables.into_iter().collect(),
-            chart: None,
+            ..Self::default()
         }
     }
 }

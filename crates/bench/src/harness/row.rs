@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::table::MET;
 use super::{GIB, KIB, MIB, Table};
 
 /// How a cost is shown.
@@ -140,7 +141,7 @@ impl Row {
 
     /// A row that has the name of the one above it shows only its peer.
     pub fn table<'a>(title: &str, rows: impl IntoIterator<Item = &'a Row>) -> Table {
-        let header = ["Work", "cuheap", "Peer", "Peer's", "Ratio", "Target", "Met"];
+        let header = ["Work", "cuheap", "Peer", "Peer's", "Ratio", "Target", MET];
         let mut table = Table::new(title, header);
         let mut above = "";
         for row in rows {

@@ -2,6 +2,9 @@
 
 use std::iter;
 
+/// A table whose rows have targets ends with a column of those, and then one of this name.
+pub const MET: &str = "Met";
+
 pub struct Table {
     title: String,
     header: Vec<String>,
@@ -41,14 +44,33 @@ impl Table {
         text
     }
 
+    /// For the docs, which give figures and no targets.
     pub fn markdown(&self) -> String {
-        let line = |cells: &Vec<String>| format!("| {} |\n", cells.join(" | "));
-        let rule = "---:|".repeat(self.header.len() - 1);
+        let is_judged = self.header.last().is_some_and(|last| last == MET);
+        let columns = self.header.len() - if is_judged { 2 } else { 0 };
+        let line = |cells: &Vec<String>| format!("| {} |\n", cells[..columns].join(" | "));
+        let rule = "---:|".repeat(columns - 1);
         let rows: String = self.rows.iter().map(line).collect();
         format!(
             "\n### {}\n\n{}|---|{rule}\n{rows}",
             self.title,
             line(&self.header)
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::harness::{Row, Target, Unit};
+
+    #[test]
+    fn targets_are_in_the_text_and_not_in_the_markdown() {
+        let row = Row::new("copy", Unit::Count, 2.0, ("peer", 1.0), Target::Times(3.0));
+        let table = Row::table("Title", [&row]);
+        assert!(table.text().ends_with("0.50     3x  NO"));
+        let expected = "| Work | cuheap | Peer | Peer's | Ratio |\n\
+                        |---|---:|---:|---:|---:|\n\
+                        | copy | 2 | peer | 1 | 0.50 |\n";
+        assert_eq!(table.markdown(), format!("\n### Title\n\n{expected}"));
     }
 }
