@@ -254,3 +254,47 @@ fn pieces_of_a_box_go_up_without_waiting_and_as_its_earlier_work_leaves_them() {
         }
     });
 }
+
+/// The manual's way to swap pages of a cudarc slice.
+#[test]
+fn a_slices_stream_runs_on_while_its_pages_cross_the_link_either_way() {
+    with_gates(|queue| {
+        let other = queue.sibling().unwrap();
+        for origin in Origin::ALL {
+            for (count, len) in SIZES {
+                println!("on {origin:?}");
+                let mut cases = Case::all(count, len, InOrder, Scattered);
+                let (back, out) = (
+                    cases.next().unwrap().pieces(),
+                    cases.nth(1).unwrap().pieces(),
+                );
+                let (program, bytes) = (origin.queue(), random::bytes(2, 3 * count * len));
+                let mut cache = program.upload(&bytes).unwrap();
+                let mut saved = Pinned::<[u8]>::zeroed(count * len);
+                let [mut arrived, mut unused] =
+                    [saved.len(), 1].map(|len| Device::<[u8]>::zeroed(&queue, len).unwrap());
+
+                // No byte can cross the link while this upload holds the host's end.
+                let gate = Gate::on(other.stream());
+                other.copy_async(&saved.view(..1), &mut unused).unwrap();
+                let mut batch = queue.batch();
+                batch.copy_pieces(&cache, &mut saved, out);
+                batch.submit().unwrap();
+                let upload = queue.copy_async(&saved, &mut arrived).unwrap();
+                program.stream().memset_zeros(&mut cache).unwrap();
+                program.synchronize().unwrap();
+                assert!(gate.is_shut());
+                drop(gate);
+
+                pollster::block_on(upload).unwrap();
+                queue.copy_pieces(&arrived, &mut cache, &back).unwrap();
+                let expected = applied(&back, &saved, vec![0; bytes.len()]);
+                assert_same(&program.download(&cache).unwrap(), &expected);
+                assert!(
+                    back.iter()
+                        .all(|piece| saved[piece.src..][..len] == bytes[piece.dst..][..len])
+                );
+            }
+        }
+    });
+}

@@ -1,4 +1,6 @@
-//! What the programs share: timing a plain version beside a cuheap version.
+//! What the programs share: timing a plain version beside a cuheap version, and a stack of layers.
+
+pub mod stack;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

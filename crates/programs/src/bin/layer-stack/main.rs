@@ -3,8 +3,6 @@
 //! No way of paging can beat the greater of two times: that of the layers with every weight resident,
 //! and that of uploading the weights which do not fit. The program measures both.
 
-mod stack;
-
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,10 +11,9 @@ use clap::Parser;
 use cudarc::cublas::CudaBlas;
 use cudarc::driver::{CudaSlice, CudaStream};
 use cuheap::{Config, Queue, Unified};
+use cuheap_programs::stack::{Stack, random_signs};
 use half::f16;
 use rayon::prelude::*;
-
-use stack::{Stack, random_signs};
 
 const UNTIMED_PASSES: u32 = 2;
 const TIMED_PASSES: u32 = 5;
