@@ -2,6 +2,8 @@
 //! bindings to the driver, and shares no type with cuheap or cudarc.
 
 use cuheap::{DeviceViewMut, Piece, Pinned, Queue};
+use cust::context::{Context, CurrentContext};
+use cust::device::Device;
 use cust::memory::{CopyDestination, DeviceBuffer};
 use cust::stream::{Stream, StreamFlags};
 
@@ -9,12 +11,13 @@ const PAGE: usize = 1024;
 const PAGES: usize = 300;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let _context = cust::quick_init()?;
+    cust::init(cust::CudaFlags::empty())?;
+    let _context = Context::new(Device::get_device(0)?)?;
     let stream = Stream::new(StreamFlags::NON_BLOCKING, None)?;
     let values: Vec<u32> = (0..(3 * PAGES * PAGE) as u32).collect();
     let mut cache = DeviceBuffer::from_slice(&values)?;
     // That upload went on the default stream, with which cust's new stream is not ordered.
-    cust::context::CurrentContext::synchronize()?;
+    CurrentContext::synchronize()?;
 
     // SAFETY: cust's context is the primary one, and the stream is dropped after the queue.
     let queue = unsafe { Queue::from_raw(stream.as_inner().cast()) }?;
