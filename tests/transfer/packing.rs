@@ -1,13 +1,39 @@
 //! How scattered pieces cross the link: by DMA, and never by a kernel.
 
-use cuheap::{Device, Path, Piece, Pinned, Queue, Result};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use cudarc::driver::LaunchConfig;
+use cuheap::{Device, Kind, Path, Piece, Pinned, Queue, Result};
 use cuheap_support::sim::{self, Memory};
 use cuheap_support::{Gate, random};
+use cuheap_test::Ptr;
 
 use crate::batches::{applied, with_gates};
 use crate::common::*;
 
-const SIMULATED: (&str, &str) = ("CUHEAP_SIM", "1");
+/// As [`alone`], on the simulator, where no kernel may be given a piece in host memory.
+#[track_caller]
+fn with_kernels_watched(variables: &[(&str, &str)], body: impl FnOnce(Queue)) {
+    static PIECES_ON_HOST: AtomicUsize = AtomicUsize::new(0);
+    // Pinned memory is all that a kernel can reach of the host's.
+    let is_on_host = |address: u64| {
+        cuheap::lookup(address as *const u8).is_some_and(|block| block.kind() == Kind::Pinned)
+    };
+    let copy_pieces = move |shape: LaunchConfig, table: Ptr<[u64; 3]>| {
+        assert!(is_on_host(table.address()), "this tells the places apart");
+        for entry in table.read(shape.grid_dim.0) {
+            let [src, dst, len] = entry.get();
+            PIECES_ON_HOST.fetch_add(usize::from(is_on_host(src) || is_on_host(dst)), Relaxed);
+            let (from, to) = (table.at::<u8>(src).read(len), table.at(dst).write(len));
+            (to.iter().zip(from)).for_each(|(to, from)| to.set(from.get()));
+        }
+    };
+    alone_with(&[&[("CUHEAP_SIM", "1")], variables].concat(), || {
+        cuheap_test::kernel("cuheap_copy_pieces", copy_pieces);
+        body(queue());
+        assert_eq!(PIECES_ON_HOST.load(Relaxed), 0);
+    });
+}
 
 /// Where the pieces lie on one side.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -166,8 +192,7 @@ const SIZES: [(usize, usize); 2] = [(64, 1000), (640, 4 * KIB)];
 
 #[test]
 fn each_side_is_packed_where_it_lies_and_only_if_it_is_scattered() {
-    alone_with(&[SIMULATED], || {
-        let queue = queue();
+    with_kernels_watched(&[], |queue| {
         for (on_host, on_gpu, due, is_for_cpu) in WAYS {
             let cases = SIZES.map(|(count, len)| Case::all(count, len, on_host, on_gpu));
             for case in cases.into_iter().flatten() {
@@ -185,28 +210,9 @@ fn each_side_is_packed_where_it_lies_and_only_if_it_is_scattered() {
     });
 }
 
-/// A kernel that had a piece on the host, or in staging memory, would need no DMA for it.
-#[test]
-fn no_byte_crosses_the_link_while_the_copy_engine_refuses() {
-    alone_with(&[SIMULATED], || {
-        let queue = queue();
-        for (on_host, on_gpu, ..) in WAYS {
-            let cases = SIZES.map(|(count, len)| Case::all(count, len, on_host, on_gpu));
-            for case in cases.into_iter().flatten() {
-                let mut ends = Ends::new(&queue, case);
-                let refusal = sim::refuse("cuMemcpyAsync", 999);
-                assert!(ends.copy(&queue).is_err());
-                drop(refusal);
-                assert_all(&ends.destination(&queue), 0);
-            }
-        }
-    });
-}
-
 #[test]
 fn long_pieces_and_few_pieces_each_get_a_dma() {
-    alone_with(&[SIMULATED], || {
-        let queue = queue();
+    with_kernels_watched(&[], |queue| {
         for (count, len) in [(8, 100), (12, 512 * KIB)] {
             for case in Case::all(count, len, Scattered, Scattered).filter(|case| case.is_pinned) {
                 let found = Ends::new(&queue, case).count(&queue);
@@ -218,8 +224,7 @@ fn long_pieces_and_few_pieces_each_get_a_dma() {
 
 #[test]
 fn a_gpu_that_is_short_of_room_packs_in_turns_and_a_full_one_copies_each_piece() {
-    alone_with(&[SIMULATED, ("CUHEAP_DEVICE_LIMIT", "18M")], || {
-        let queue = queue();
+    with_kernels_watched(&[("CUHEAP_DEVICE_LIMIT", "18M")], |queue| {
         // The ends take 15 MB of the limit. The turns end within pieces.
         for case in Case::all(1000, 5000, Scattered, Scattered) {
             let mut ends = Ends::new(&queue, case);

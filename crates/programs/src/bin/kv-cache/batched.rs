@@ -42,7 +42,10 @@ impl Swapper for Batched {
     async fn swap_out(&self, pages: &[usize]) -> Result<Self::Saved> {
         let (cache, queue) = (&self.cache, &self.down);
         let pieces = self.pieces(pages, |on_gpu, on_host| [on_gpu, on_host]);
-        let mut saved = Pinned::<[u8]>::try_zeroed_in(cache.size_of(pages.len()), &self.budget)?;
+        // Zeroing the box would take longer than the download does.
+        let saved = Pinned::<[u8]>::uninit_in(cache.size_of(pages.len()), &self.budget).await?;
+        // SAFETY: the batch writes every byte before anything reads one.
+        let mut saved = unsafe { saved.assume_init() };
         queue.room().await;
         let mut batch = queue.batch();
         let parts = (saved.view_mut(..)).into_chunks(pages.len() * cache.page_size);
