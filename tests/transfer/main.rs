@@ -21,6 +21,7 @@ mod files;
 mod foreign;
 mod interop;
 mod lifetimes;
+mod packing;
 mod parts;
 mod pieces;
 mod pools;

@@ -14,6 +14,7 @@ mod launch;
 mod lookup;
 mod managed;
 mod offload;
+mod pieces;
 mod pinning;
 mod shapes;
 mod soak;
@@ -39,6 +40,8 @@ pub enum Group {
     Sweep,
     /// Batches of pieces, and 2-D blocks
     Shapes,
+    /// Scattered pieces beside matrix products, and by length in each way that they can go
+    Pieces,
     /// Asynchronous copies, concurrent callers, and files
     Streaming,
     /// Calls beside busy streams, and the CPU time of queuing and waiting
@@ -72,6 +75,7 @@ impl Group {
             Self::Copies => copies::run(runner),
             Self::Sweep => sweep::run(runner)?,
             Self::Shapes => tables(runner, [("Batches and blocks", on_heap(Task::Shapes))]),
+            Self::Pieces => pieces::run(runner),
             Self::Streaming => tables(
                 runner,
                 [(
@@ -109,6 +113,7 @@ pub enum Task {
     FirstCopy(first_copy::Entrant),
     Sweep,
     Shapes,
+    Pieces(pieces::Part),
     Streaming,
     Beside(beside::Part),
     Workload { workload: usize, threads: usize },
@@ -140,6 +145,7 @@ impl Task {
             Self::Copies(part) => copies::measure(worker, gpu, part),
             Self::Sweep => sweep::measure(worker, gpu),
             Self::Shapes => shapes::measure(worker, gpu),
+            Self::Pieces(part) => pieces::measure(worker, gpu, part)?,
             Self::Streaming => {
                 streaming::measure(worker, gpu);
                 files::measure(worker, gpu);
