@@ -1,123 +1,114 @@
-//! Moves candle tensors to the GPU and back, with `to_device` and with cuheap.
+//! Moves, loads and saves candle tensors, with candle's own calls and with cuheap-candle.
 
-mod transfer;
+mod files;
+mod small;
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::Pod;
-use candle_core::cuda::CudaDType;
-use candle_core::{Device, IndexOp, Tensor, WithDType};
+use candle_core::{Device, IndexOp, Tensor};
 use clap::Parser;
+use cuheap_candle::TransferTo;
 use cuheap_programs::Race;
 use rayon::prelude::*;
 
-use transfer::{to_cpu, to_gpu};
+cuheap_support::init!();
 
-/// Moves candle tensors to the GPU and back, with `to_device` and with cuheap.
+/// Moves, loads and saves candle tensors, with candle's own calls and with cuheap-candle. The files
+/// go to a temporary folder, which TMPDIR chooses.
 #[derive(Parser)]
 struct Options {
-    /// The number of tensors
+    /// The number of large tensors
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
     tensors: u32,
     /// The size of each
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
     mib: u32,
+    /// Timed calls of each version, for each small tensor
+    #[arg(long, default_value_t = 501, value_parser = clap::value_parser!(u32).range(1..))]
+    calls: u32,
     #[command(flatten)]
     race: Race,
 }
 
-fn main() -> Result<()> {
-    let Options { tensors, mib, race } = Options::parse();
-    race.open_gpu()?;
-    let device = Device::new_cuda(race.gpu)?;
-    let gpu = device.as_cuda_device()?;
-    let on_cpu = (0..tensors).map(|_| random::<f32>([mib as usize, 512, 512]));
-    let on_cpu = on_cpu.collect::<Result<Vec<_>>>()?;
-    let bytes = (tensors as usize * mib as usize) << 20;
+/// candle's way to move a tensor, or cuheap's.
+type Transfer = fn(&Tensor, &Device) -> candle_core::Result<Tensor>;
 
-    let move_all = |tensors: &[Tensor], move_one: &dyn Fn(&Tensor) -> _| -> Result<Vec<Tensor>> {
-        let moved: candle_core::Result<_> = tensors.iter().map(move_one).collect();
-        device.synchronize()?;
+fn main() -> Result<()> {
+    let Options {
+        tensors,
+        mib,
+        calls,
+        race,
+    } = Options::parse();
+    race.open_gpu()?;
+    let gpu = Device::new_cuda(race.gpu)?;
+    small::run(&gpu, calls)?;
+
+    let on_cpu = (0..tensors).map(|_| random(&[mib as usize, 512, 512]));
+    let on_cpu = on_cpu.collect::<Result<Vec<_>>>()?;
+    let transfer_all = |tensors: &[Tensor], transfer: Transfer, to: &Device| -> Result<Vec<_>> {
+        let moved: candle_core::Result<_> = tensors.iter().map(|it| transfer(it, to)).collect();
+        gpu.synchronize()?;
         Ok(moved?)
     };
-    let compare = |plain: &Vec<Tensor>, with_cuheap: &Vec<Tensor>| {
-        let mut pairs = on_cpu
-            .iter()
-            .zip(plain)
-            .chain(on_cpu.iter().zip(with_cuheap));
-        pairs.try_for_each(|(expected, found)| require_equal::<f32>(expected, found))
+    let on_gpu = transfer_all(&on_cpu, Tensor::to_device, &gpu)?;
+    let cut = |tensors: &[Tensor]| -> candle_core::Result<Vec<_>> {
+        tensors.iter().map(|it| it.i((.., 1.., 3..))?.t()).collect()
     };
-    race.run(
-        &format!("{tensors} tensors to the GPU"),
-        bytes,
-        || move_all(&on_cpu, &|tensor| tensor.to_device(&device)),
-        || move_all(&on_cpu, &|tensor| to_gpu::<f32>(tensor, gpu)),
-        compare,
-    )?;
-    let on_gpu = move_all(&on_cpu, &|tensor| tensor.to_device(&device))?;
-    race.run(
-        &format!("{tensors} tensors to the CPU"),
-        bytes,
-        || move_all(&on_gpu, &|tensor| tensor.to_device(&Device::Cpu)),
-        || move_all(&on_gpu, &|tensor| to_cpu::<f32>(tensor)),
-        compare,
-    )?;
-
-    check_layouts::<f32>(&device)?;
-    check_layouts::<half::bf16>(&device)?;
-    check_layouts::<u8>(&device)?;
-    check_between_kernels(&on_cpu[0], &device)?;
-    println!("Offset, strided and empty layouts, and copies between kernels: results equal");
-    Ok(())
+    for (what, from, to) in [
+        ("tensors to the GPU", &on_cpu, &gpu),
+        ("tensors to the CPU", &on_gpu, &Device::Cpu),
+        ("strided views to the GPU", &cut(&on_cpu)?, &gpu),
+        ("strided views to the CPU", &cut(&on_gpu)?, &Device::Cpu),
+    ] {
+        race.run(
+            &format!("{tensors} {what}"),
+            from.iter().map(size_of_tensor).sum(),
+            || transfer_all(from, Tensor::to_device, to),
+            || transfer_all(from, Tensor::transfer_to, to),
+            |plain, with_cuheap| {
+                let mut pairs = plain.iter().zip(with_cuheap);
+                pairs.try_for_each(|(expected, found)| require_equal(expected, found))
+            },
+        )?;
+    }
+    files::run(&race, &on_gpu)?;
+    check_between_kernels(&on_cpu[0], &gpu)
 }
 
-/// Whole numbers that every element type holds.
-fn random<T: WithDType>(shape: [usize; 3]) -> Result<Tensor> {
+/// Whole numbers, whose squares are exact.
+fn random(shape: &[usize]) -> Result<Tensor> {
     let indices = (0..shape.iter().product()).into_par_iter();
-    let elements = indices.map(|_: usize| T::from_f64(fastrand::u8(..).into()));
-    Ok(Tensor::from_vec(elements.collect(), &shape, &Device::Cpu)?)
+    let elements = indices.map(|_: usize| f32::from(fastrand::u8(..)));
+    Ok(Tensor::from_vec(elements.collect(), shape, &Device::Cpu)?)
+}
+
+fn size_of_tensor(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
 /// Reads both with candle alone.
-fn require_equal<T: WithDType>(expected: &Tensor, found: &Tensor) -> Result<()> {
-    let elements = |tensor: &Tensor| {
-        tensor
-            .to_device(&Device::Cpu)?
-            .flatten_all()?
-            .to_vec1::<T>()
-    };
+fn require_equal(expected: &Tensor, found: &Tensor) -> Result<()> {
+    let elements = |it: &Tensor| it.to_device(&Device::Cpu)?.flatten_all()?.to_vec1::<f32>();
     ensure!(expected.shape() == found.shape(), "the shapes differ");
     ensure!(elements(expected)? == elements(found)?, "elements differ");
     Ok(())
 }
 
-fn check_layouts<T: WithDType + CudaDType + Pod>(device: &Device) -> Result<()> {
-    type Layout = fn(&Tensor) -> candle_core::Result<Tensor>;
-    let layouts: [(&str, Layout); 7] = [
-        ("whole", |tensor| Ok(tensor.clone())),
-        ("offset", |tensor| tensor.i(1..4)),
-        ("scalar", |tensor| tensor.i((2, 3, 5))),
-        ("empty", |tensor| tensor.i(2..2)),
-        ("transposed", |tensor| tensor.transpose(0, 2)),
-        ("narrowed", |tensor| tensor.i((1.., 7..200, 3..))),
-        ("broadcast", |tensor| tensor.i(4)?.broadcast_left(3)),
-    ];
-    let on_cpu = random::<T>([5, 301, 517])?;
-    let on_gpu = on_cpu.to_device(device)?;
-    for (name, view) in layouts {
-        let check = || {
-            let expected = view(&on_cpu)?;
-            let uploaded = to_gpu::<T>(&expected, device.as_cuda_device()?)?;
-            require_equal::<T>(&expected, &uploaded)?;
-            require_equal::<T>(&expected, &to_cpu::<T>(&view(&on_gpu)?)?)
-        };
-        check().with_context(|| format!("the {name} tensor of {:?}", T::DTYPE))?;
+/// The copies must be in order with candle's kernels, with no wait by the caller, and those kernels
+/// must read a view's copy rightly.
+fn check_between_kernels(on_cpu: &Tensor, gpu: &Device) -> Result<()> {
+    if cuheap_support::on_simulator() {
+        println!("SKIPPED copies between kernels: the simulator cannot run candle's");
+        return Ok(());
     }
+    for tensor in [
+        on_cpu.clone(),
+        on_cpu.i((.., 1.., 3..))?.t()?,
+        on_cpu.i((0, 7))?,
+    ] {
+        let squares = tensor.transfer_to(gpu)?.sqr()?.transfer_to(&Device::Cpu)?;
+        require_equal(&tensor.sqr()?, &squares).context("a tensor squared on the GPU")?;
+    }
+    println!("Copies between kernels: results equal");
     Ok(())
-}
-
-/// The copies must be in order with candle's kernels, with no wait by the caller.
-fn check_between_kernels(on_cpu: &Tensor, device: &Device) -> Result<()> {
-    let on_gpu = to_gpu::<f32>(on_cpu, device.as_cuda_device()?)?;
-    let squares = to_cpu::<f32>(&on_gpu.sqr()?)?;
-    require_equal::<f32>(&on_cpu.sqr()?, &squares).context("a tensor squared on the GPU")
 }
