@@ -9,23 +9,31 @@ use cuheap_support::{Gate, sim};
 
 use crate::common::*;
 
-/// Makes values until one lies at `address`.
-fn again_at<B: AsRef<[u32]>>(address: *const u32, make: impl Fn() -> B) -> B {
-    let mut others = Vec::with_capacity(1000);
-    for _ in 0..1000 {
-        match make() {
-            found if found.as_ref().as_ptr() == address => return found,
-            other => others.push(other),
+/// Makes a value at the address that `free` has given up. The heap may merge that place with a
+/// neighbour or give it to another thread, and then `free` runs again.
+fn in_freed_place<B: AsRef<[u32]>, Old>(
+    free: impl Fn() -> Result<(*const u32, Old)>,
+    make: impl Fn() -> B,
+) -> Result<(B, Old)> {
+    let mut others = Vec::with_capacity(300);
+    for _ in 0..10 {
+        others.clear();
+        let (address, old) = free()?;
+        for _ in 0..others.capacity() {
+            match make() {
+                found if found.as_ref().as_ptr() == address => return Ok((found, old)),
+                other => others.push(other),
+            }
         }
     }
-    panic!("the heap did not use {address:p} again");
+    panic!("the heap never used an address again");
 }
 
 #[test]
 fn new_data_at_an_old_address_never_gets_the_old_mirror() {
     under(SEPARATE, |queue| {
         for (len, grows) in [(100, false), (100, true), (1 << 20, false)] {
-            let abandon = |is_changed| {
+            let free = |is_changed| {
                 let mut old = vec![1u32; len];
                 queue.enter(copy_in(&old))?;
                 if is_changed {
@@ -36,8 +44,9 @@ fn new_data_at_an_old_address_never_gets_the_old_mirror() {
                     true => old.reserve(1 << 20),
                     false => old = Vec::new(),
                 }
-                Ok::<_, cuheap::Error>((again_at(address, || vec![5u32; len]), old))
+                Ok((address, old))
             };
+            let abandon = |is_changed| in_freed_place(|| free(is_changed), || vec![5u32; len]);
             let fives = Ok(5 * len as u64);
 
             let (new, _old) = abandon(true)?;
@@ -168,13 +177,15 @@ fn results_lost_on_one_gpu_are_an_error_on_another() {
 #[test]
 fn a_box_can_be_entered_and_its_end_is_seen() {
     under(&[PLAIN], |queue| {
-        let mut old = Pinned::from_slice(&[1u32; 100]);
-        queue.enter(copy_in(&old))?;
-        add(queue, &mut old, 100, 1)?;
-        assert_eq!((old[0], sum(queue, &old)?), (1, 200));
-        let address = old[..].as_ptr();
-        drop(old);
-        assert!(!queue.is_present(&again_at(address, || Pinned::from_slice(&[5u32; 100]))));
+        let free = || {
+            let mut old = Pinned::from_slice(&[1u32; 100]);
+            queue.enter(copy_in(&old))?;
+            add(queue, &mut old, 100, 1)?;
+            assert_eq!((old[0], sum(queue, &old)?), (1, 200));
+            Ok((old[..].as_ptr(), ()))
+        };
+        let (new, ()) = in_freed_place(free, || Pinned::from_slice(&[5u32; 100]))?;
+        assert!(!queue.is_present(&new));
         Ok(())
     });
 }
