@@ -226,8 +226,8 @@ impl<W: Word> Gate<W> {
 #[cfg(test)]
 mod tests {
     use loom::cell::UnsafeCell;
+    use loom::sync::Arc;
     use loom::sync::atomic::AtomicUsize;
-    use std::sync::Arc;
 
     use super::{Gate, Lock};
 

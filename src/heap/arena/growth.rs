@@ -63,8 +63,7 @@ impl Arena {
         let populate = driver::is_started()
             && match len {
                 ..=CACHED_SPAN_MAX => density::are_slabs_dense(),
-                ..=SHARED_PLAIN_MAX => true,
-                _ => intent != Intent::Growing,
+                _ => len <= SHARED_PLAIN_MAX || intent != Intent::Growing,
             };
         let from_new = |size| {
             self.add_segment(size, populate, |pages, span| {
