@@ -102,6 +102,8 @@ static NOTE_AFFINITY: extern "C" fn() = {
 };
 
 impl Affinity {
+    const CPUS: usize = libc::CPU_SETSIZE as usize;
+
     /// Linux keeps a set for each thread, and the main thread's stands for the process. One that
     /// has bound itself to a single CPU speaks only for itself, so the set that it started with holds.
     pub fn of_process() -> Option<Self> {
@@ -126,10 +128,21 @@ impl Affinity {
 
     pub fn has(&self, cpu: usize) -> bool {
         // SAFETY: it only reads the set, within its size.
-        cpu < 8 * size_of_val(&self.0) && unsafe { libc::CPU_ISSET(cpu, &self.0) }
+        cpu < Self::CPUS && unsafe { libc::CPU_ISSET(cpu, &self.0) }
     }
 
-    pub(super) fn apply_to_this_thread(&self) {
+    /// The CPUs for which `holds` is true.
+    pub fn of(holds: impl Fn(usize) -> bool) -> Self {
+        // SAFETY: all zeros are the empty set, and each CPU is within its size.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            let cpus = (0..Self::CPUS).filter(|&cpu| holds(cpu));
+            cpus.for_each(|cpu| libc::CPU_SET(cpu, &mut set));
+            Self(set)
+        }
+    }
+
+    pub fn apply_to_this_thread(&self) {
         // SAFETY: the call is given the set's size.
         unsafe { libc::sched_setaffinity(0, size_of_val(&self.0), &self.0) };
     }

@@ -8,6 +8,7 @@ mod element;
 mod ends;
 mod file;
 mod many;
+mod off_stream;
 mod packed;
 mod plan;
 mod queue;

@@ -97,6 +97,14 @@ fn shares_page_tables(gpu: &'static Gpu) -> Result<bool> {
     ANSWERS.get_or_try_init(gpu, ask).copied()
 }
 
+/// Whether pinned memory is write-combined, as cudarc's is. The CPU reads that past its caches.
+fn is_uncached(address: u64) -> bool {
+    let mut flags = 0;
+    // SAFETY: `flags` is valid for writing, and the driver checks the address.
+    let asked = unsafe { sys::cuMemHostGetFlags(&mut flags, address as *mut _) };
+    asked.result().is_ok() && flags & sys::CU_MEMHOSTALLOC_WRITECOMBINED != 0
+}
+
 pub(super) struct Plan {
     pub(super) legs: SmallVec<[Leg; 1]>,
     /// To be held until the copy has ended.
@@ -223,8 +231,12 @@ impl Survey {
         if !is_scattered(direction) {
             return None;
         }
-        let ends = match self.stretch_at(runs[0].host(direction), runs[0].len).memory {
+        let first = runs[0].host(direction);
+        let ends = match self.stretch_at(first, runs[0].len).memory {
             Memory::Managed | Memory::Device => return None,
+            Memory::PinnedElsewhere if direction == Direction::Up && is_uncached(first) => {
+                return None;
+            }
             Memory::Pageable => Ends::Link(direction, Memory::Pageable),
             // The GPU had no block to pack its side in, so each piece needs a DMA anyway.
             _ if is_scattered(direction.reversed()) => return None,

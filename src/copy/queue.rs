@@ -7,9 +7,10 @@ use crossbeam::atomic::AtomicCell;
 use cudarc::driver::CudaStream;
 
 use super::dma;
+use super::off_stream::OffStream;
 use super::staging::{MOST_BACKLOG, SLOTS};
 use crate::base::lock;
-use crate::gpu::{Backlog, Call, Fence, Fences, Inspector, Stream};
+use crate::gpu::{Backlog, Call, Fence, Inspector, Stream};
 use crate::heap::Scope;
 use crate::{Path, Result};
 
@@ -48,8 +49,7 @@ struct Inner {
     fill_stream: OnceLock<Stream>,
     /// For the kernels of packed copies.
     urgent_stream: OnceLock<Stream>,
-    /// Downloads that are finishing in the background, and those that failed there.
-    background: Mutex<Fences>,
+    off_stream: OffStream,
     /// Copies that have pinned memory of their own, by its size.
     slots: Mutex<Backlog>,
     /// The latest queued copies, by the room that they take.
@@ -67,7 +67,7 @@ impl Queue {
             chunk_streams: OnceLock::new(),
             fill_stream: OnceLock::new(),
             urgent_stream: OnceLock::new(),
-            background: Mutex::default(),
+            off_stream: OffStream::default(),
             slots: Mutex::default(),
             latest: Mutex::default(),
         }))
@@ -115,9 +115,8 @@ impl Queue {
         self.0.last_path.store(Some(path));
     }
 
-    /// The downloads that go on after the stream has passed them.
-    pub(crate) fn background(&self) -> &Mutex<Fences> {
-        &self.0.background
+    pub(crate) fn off_stream(&self) -> &OffStream {
+        &self.0.off_stream
     }
 
     /// Counts a queued copy until `fence` passes, and slows a caller that gets far ahead. The copy has
@@ -145,9 +144,7 @@ impl Queue {
 
     /// The context must be current.
     pub(super) fn urgent_stream(&self) -> Result<&Stream> {
-        get_or_try_init(&self.0.urgent_stream, || {
-            Stream::create_urgent(self.home().gpu())
-        })
+        get_or_try_init(&self.0.urgent_stream, || Stream::create_urgent(self.home()))
     }
 
     /// The context must be current.

@@ -10,7 +10,6 @@ use super::shape::{Direction, Shape, Tape};
 use super::snapshot::Snapshot;
 use super::staging;
 use super::strategy::{SMALLEST_BLOCK, Strategy, Timing, WORTH_SHARING};
-use crate::base::lock;
 use crate::counters::TRANSFERS;
 use crate::gpu::watcher::{self, Retired};
 use crate::gpu::{ByteRange, Call, Clock, Ending, Epilogue, Fence, Note, Stream, Work};
@@ -288,10 +287,10 @@ impl<'a> Copying<'a> {
                     self.snapshot = Snapshot::take(queue.home(), shape)?;
                     match self.snapshot {
                         Some(_) => Ok(true),
-                        None => staging::stream(queue, tape(), direction, scratch),
+                        None => staging::stream(queue, tape(), direction),
                     }
                 }
-                Strategy::Streamed => staging::stream(queue, tape(), direction, scratch),
+                Strategy::Streamed => staging::stream(queue, tape(), direction),
                 Strategy::Pipeline => Ok(false),
                 Strategy::Memcpy | Strategy::MemcpyInOrder | Strategy::Peer => {
                     unreachable!("these do not cross the link")
@@ -370,7 +369,7 @@ impl<'a> Copying<'a> {
         for host in self.hosts {
             (host.uses()).inspect(|uses| uses.add(host.bytes(), host.access, &fence));
         }
-        lock(self.queue.background()).insert_and_prune(&fence);
+        self.queue.off_stream().add(&fence);
         Some(fence)
     }
 }

@@ -108,7 +108,7 @@ fn home_context(table: &EntryPoints, count: usize) -> Result<(usize, usize), Ref
     })?;
     // Making a context may have set more exit handlers of the driver's.
     watch_for_exit();
-    super::numa::choose_home(ordinal);
+    super::numa::choose_home(table, ordinal);
     Ok(*HOME.get_or_init(|| (context as usize, ordinal)))
 }
 

@@ -3,13 +3,14 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use super::Refusal;
 use super::context::CONTEXTS;
 use super::table::{EntryPoints, is_loaded};
+use crate::base::lock;
 use crate::base::sync::Gate;
 use crate::{Error, ErrorKind};
 
@@ -23,7 +24,7 @@ static STARTED: OnceLock<Result<usize, Refusal>> = OnceLock::new();
 static CALLERS: Gate = Gate::new();
 /// The threads that are inside [`unless_exiting`].
 static COPIERS: Gate = Gate::new();
-static EXIT_HOOK: OnceLock<fn()> = OnceLock::new();
+static EXIT_HOOKS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
 static FORK_HOOK: OnceLock<fn()> = OnceLock::new();
 /// Says that `CALLERS` is shut, from a cache line that permits do not write.
 static CLOSED: AtomicBool = AtomicBool::new(false);
@@ -184,9 +185,9 @@ pub(crate) fn out_of_reach() -> Error {
     )
 }
 
-/// Has `hook` run at exit, while the driver is still open. There is one hook, and the first wins.
+/// Has `hook` run at exit, while the driver is still open. The latest runs first.
 pub(crate) fn at_exit(hook: fn()) {
-    let _ = EXIT_HOOK.set(hook);
+    lock(&EXIT_HOOKS).push(hook);
 }
 
 /// Has `hook` run at each fork, before the child's memory is copied. There is one hook, and the first wins.
@@ -224,7 +225,8 @@ pub(super) fn watch_for_exit() {
     extern "C" fn on_exit() {
         // This is set more than once, and a forked child inherits it.
         if usable() {
-            EXIT_HOOK.get().inspect(|hook| hook());
+            let hooks = std::mem::take(&mut *lock(&EXIT_HOOKS));
+            hooks.iter().rev().for_each(|hook| hook());
             CLOSED.store(true, Relaxed);
             CALLERS.shut(Some(EXIT_PATIENCE));
         }

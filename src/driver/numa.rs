@@ -24,14 +24,17 @@ static HOME: OnceLock<Option<usize>> = OnceLock::new();
 
 /// The CPUs of `gpu`'s node that this process may run on, unless there are none or the node is
 /// unknown. This calls the driver and reads two files, so keep the answer.
-pub(crate) fn cpus_near(gpu: usize) -> Option<libc::cpu_set_t> {
-    cpus_of(SYSFS, node_of(gpu)?, &Affinity::of_process()?)
+pub(crate) fn cpus_near(gpu: usize) -> Option<Affinity> {
+    ready().and_then(|_| may_call()).ok()?;
+    let (_permit, table) = (permit()?, EntryPoints::get().ok()?);
+    cpus_of(SYSFS, node_of(table, gpu)?, &Affinity::of_process()?)
 }
 
 /// Looks up the node for pinned memory, so that [`prefer_home`] needs no driver call. A process
 /// that has been bound to other nodes' CPUs was placed on purpose, and keeps its memory there too.
-pub(super) fn choose_home(gpu: usize) {
-    let _ = HOME.set(cpus_near(gpu).and_then(|_| node_of(gpu)));
+pub(super) fn choose_home(table: &EntryPoints, gpu: usize) {
+    let runs_on = |&node: &usize| Affinity::of_process().and_then(|it| cpus_of(SYSFS, node, &it));
+    let _ = HOME.set(node_of(table, gpu).filter(|node| runs_on(node).is_some()));
 }
 
 /// Asks that the pages which `range` has yet to get come from the GPU's node while that has any.
@@ -84,9 +87,7 @@ fn get_mempolicy(addr: usize, flags: c_int) -> Option<(c_int, Nodes)> {
     (code == 0).then_some((mode, nodes))
 }
 
-fn node_of(gpu: usize) -> Option<usize> {
-    ready().and_then(|_| may_call()).ok()?;
-    let (_permit, table) = (permit()?, EntryPoints::get().ok()?);
+fn node_of(table: &EntryPoints, gpu: usize) -> Option<usize> {
     let (bus_id, device, mut id) = (table.pci_bus_id?, device(table, gpu).ok()?, [0u8; 32]);
     // SAFETY: the driver is told the room in `id`.
     let code = unsafe { bus_id(id.as_mut_ptr().cast(), id.len() as c_int, device) };
@@ -109,19 +110,14 @@ fn node_at(sysfs: &str, bus_id: &str) -> Option<usize> {
 }
 
 /// The kernel lists a node's CPUs like `0-15,32-47`.
-fn cpus_of(sysfs: &str, node: usize, allowed: &Affinity) -> Option<libc::cpu_set_t> {
+fn cpus_of(sysfs: &str, node: usize, allowed: &Affinity) -> Option<Affinity> {
     let parse = |list: &str| {
-        // SAFETY: all zeros are the empty set.
-        let (mut set, mut is_empty) = (unsafe { std::mem::zeroed() }, true);
-        for run in list.split(',') {
+        let runs = list.split(',').filter_map(|run| {
             let (first, last) = run.split_once('-').unwrap_or((run, run));
-            for cpu in (first.parse().ok()?..=last.parse().ok()?).filter(|&it| allowed.has(it)) {
-                // SAFETY: another set has `cpu`, so it is within a set's size.
-                unsafe { libc::CPU_SET(cpu, &mut set) };
-                is_empty = false;
-            }
-        }
-        (!is_empty).then_some(set)
+            Some(first.parse().ok()?..=last.parse().ok()?)
+        });
+        let set = Affinity::of(|cpu| allowed.has(cpu) && runs.clone().any(|it| it.contains(&cpu)));
+        (set.count() > 0).then_some(set)
     };
     find_line_at(
         format_args!("{sysfs}/devices/system/node/node{node}/cpulist"),
@@ -175,9 +171,7 @@ mod tests {
             ("devices/system/node/node3/cpulist", ""),
         ]);
         let counts = [0, 1, 2, 3, 4].map(|node| {
-            let set = cpus_of(root.path().to_str().unwrap(), node, &allowed)?;
-            // SAFETY: it only reads the set.
-            Some(unsafe { libc::CPU_COUNT(&set) } as usize)
+            cpus_of(root.path().to_str().unwrap(), node, &allowed).map(|set| set.count())
         });
         assert_eq!(counts, [Some(1), Some(allowed.count()), None, None, None]);
     }

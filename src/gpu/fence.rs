@@ -40,8 +40,8 @@ pub struct Fence(Arc<Signal>);
 
 enum Signal {
     Event(Event),
-    /// Set by the host thread that does the work.
-    Host(OnceLock<Result<()>>),
+    /// Set by the host thread that does the work. The flag says that a handle has returned its failure.
+    Host(OnceLock<Result<()>>, AtomicBool),
     /// Work on the GPU, and a last step on the host that whoever first sees its end takes.
     Then(Fence, Mutex<Option<Epilogue>>, OnceLock<Result<()>>),
     /// Work on the GPU, and other work that may outlast it on the host.
@@ -206,12 +206,14 @@ impl Fence {
         record_event(stream.raw(), event.cu_event()).map(|()| event)
     }
 
-    /// A fence that passes once this one, which is an event, and `others` have.
+    /// A fence that passes once this one and `others` have.
     pub(crate) fn and(self, mut others: Fences) -> Self {
-        others.retain(|other| !self.follows(other));
+        self.joined().for_each(|other| others.insert(other));
+        let first = self.on_gpu();
+        others.retain(|other| !first.follows(other));
         match others.is_empty() {
-            true => self,
-            false => Self(Arc::new(Signal::Joined(self, others))),
+            true => first.clone(),
+            false => Self(Arc::new(Signal::Joined(first.clone(), others))),
         }
     }
 
@@ -223,14 +225,39 @@ impl Fence {
         }
     }
 
+    /// The work that was [joined](Self::and) to it.
+    pub(crate) fn joined(&self) -> impl Iterator<Item = &Self> {
+        let others = match &*self.0 {
+            Signal::Joined(_, others) => Some(others),
+            _ => None,
+        };
+        others.into_iter().flat_map(Fences::iter)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Notes that the program has been given the failure of this work.
+    pub(crate) fn note_reported(&self) {
+        if let Signal::Host(_, is_reported) = &*self.0 {
+            is_reported.store(true, Ordering::Relaxed);
+        }
+        self.joined().for_each(Self::note_reported);
+    }
+
+    pub(crate) fn is_reported(&self) -> bool {
+        matches!(&*self.0, Signal::Host(_, is_reported) if is_reported.load(Ordering::Relaxed))
+    }
+
     /// A fence for work on the host, which must end with [`open`](Self::open).
     pub(crate) fn on_host() -> Self {
-        Self(Arc::new(Signal::Host(OnceLock::new())))
+        Self(Arc::new(Signal::Host(OnceLock::new(), false.into())))
     }
 
     /// A fence for work that has already ended.
     pub(crate) fn passed() -> Self {
-        Self(Arc::new(Signal::Host(OnceLock::from(Ok(())))))
+        Self(Arc::new(Signal::Host(Ok(()).into(), false.into())))
     }
 
     /// A fence that passes once this one has and `epilogue` has run, on the first thread to ask.
@@ -260,7 +287,7 @@ impl Fence {
 
     /// Ends the work of a fence made by [`on_host`](Self::on_host).
     pub(crate) fn open(&self, outcome: Result<()>) {
-        if let Signal::Host(slot) = &*self.0 {
+        if let Signal::Host(slot, _) = &*self.0 {
             let _ = slot.set(outcome);
         }
     }
@@ -270,7 +297,7 @@ impl Fence {
     pub(crate) fn has_passed(&self) -> bool {
         match &*self.0 {
             Signal::Event(event) => event.has_passed(),
-            Signal::Host(slot) | Signal::Then(.., slot) => matches!(slot.get(), Some(Ok(()))),
+            Signal::Host(slot, _) | Signal::Then(.., slot) => matches!(slot.get(), Some(Ok(()))),
             Signal::Joined(first, others) => {
                 first.has_passed() && others.iter().all(Self::has_passed)
             }
@@ -289,7 +316,7 @@ impl Fence {
                     false => self.wait().map(|()| true),
                 }
             }
-            Signal::Host(slot) => match slot.get() {
+            Signal::Host(slot, _) => match slot.get() {
                 Some(outcome) => outcome.clone().map(|()| true),
                 None if driver::usable() => Ok(false),
                 None => Err(driver::out_of_reach()),
@@ -309,7 +336,7 @@ impl Fence {
                 event.ask("cuEventSynchronize", wait).map(drop)
             }
             Signal::Then(first, ..) => self.conclude(first.wait().map(|()| true)).map(drop),
-            Signal::Host(slot) => self.poll().and_then(|_| slot.wait().clone()),
+            Signal::Host(slot, _) => self.poll().and_then(|_| slot.wait().clone()),
             Signal::Joined(first, others) => first.wait().and(others.wait()),
         }
     }
@@ -330,7 +357,7 @@ impl Fence {
     fn position(&self) -> Option<&(Arc<Timeline>, u64)> {
         match &*self.0 {
             Signal::Event(event) => event.position.as_ref(),
-            Signal::Host(_) | Signal::Then(..) | Signal::Joined(..) => None,
+            Signal::Host(..) | Signal::Then(..) | Signal::Joined(..) => None,
         }
     }
 

@@ -22,6 +22,8 @@ pub(crate) struct Stream {
     timeline: Option<Arc<Timeline>>,
     /// Keeps the handle valid. None for a stream that this value made and destroys.
     cudarc: Option<Arc<CudaStream>>,
+    /// The stream whose work it does, if that work must leave the same traces in cudarc's slices.
+    stands_in_for: Weak<Self>,
 }
 
 impl Stream {
@@ -37,6 +39,7 @@ impl Stream {
             gpu,
             timeline: (handle != Self::PER_THREAD).then(Arc::default),
             cudarc,
+            stands_in_for: Weak::new(),
         }
     }
 
@@ -63,13 +66,15 @@ impl Stream {
         Ok(Self::new(handle, gpu, None))
     }
 
-    /// As [`create`](Self::create), for kernels that go ahead of other streams' waiting ones.
-    pub(crate) fn create_urgent(gpu: &'static Gpu) -> Result<Self> {
+    /// As [`create`](Self::create), for kernels of `home` that go ahead of other streams' waiting ones.
+    pub(crate) fn create_urgent(home: &Arc<Self>) -> Result<Self> {
         let (mut handle, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: `handle` is valid for writing. The driver takes the highest priority that it has.
         unsafe { sys::cuStreamCreateWithPriority(&mut handle, flags as u32, i32::MIN) }
             .named("cuStreamCreateWithPriority")?;
-        Ok(Self::new(handle, gpu, None))
+        let mut urgent = Self::new(handle, home.gpu, None);
+        urgent.stands_in_for = Arc::downgrade(home);
+        Ok(urgent)
     }
 
     /// A stream of `gpu` that is always idle: it only frees memory that nothing uses.
@@ -90,8 +95,10 @@ impl Stream {
 
     /// Whether cudarc's own work on this stream records the events of the slices that it uses.
     pub(super) fn records_events(&self) -> bool {
-        (self.cudarc.as_ref())
-            .is_some_and(|stream| stream.context().is_managing_stream_synchronization())
+        match &self.cudarc {
+            Some(stream) => stream.context().is_managing_stream_synchronization(),
+            None => (self.stands_in_for.upgrade()).is_some_and(|home| home.records_events()),
+        }
     }
 
     /// The stream that cudarc frees a slice on, if the slice was made on this one.

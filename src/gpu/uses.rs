@@ -167,7 +167,7 @@ impl Uses {
     }
 
     #[inline]
-    pub(super) fn is_exposed(&self) -> bool {
+    pub(crate) fn is_exposed(&self) -> bool {
         (self.0.get()).is_some_and(|record| record.is_exposed.load(Ordering::Relaxed))
     }
 
@@ -235,6 +235,7 @@ impl Uses {
         if borrower.ruin_capture()? {
             return Ok(None);
         }
+        self.wait_for_host_work(&bytes, access);
         let props = self.edit(|state| {
             let is_crowded = state.loans.len() >= MOST_LOANS;
             let renewed = state.loans.iter().rposition(|loan| {
@@ -268,6 +269,21 @@ impl Uses {
         // conflicts with it gives it one. Such an access cannot overlap the borrow that the caller
         // holds, except in a mirror, whose loans get no end while it has a lending body.
         Ok(props.map(|props| unsafe { &*props }))
+    }
+
+    /// Waits for the conflicting work that no stream can wait for, without the lock, which the users of
+    /// other bytes need. A failure stays on record.
+    fn wait_for_host_work(&self, bytes: &Range<u64>, access: Access) {
+        let mut on_host = Fences::default();
+        if self.may_conflict(access) {
+            let state = lock(&self.record().state);
+            state.intervals.for_each_conflict(bytes, access, |fence| {
+                if !fence.is_event() {
+                    on_host.insert(fence);
+                }
+            });
+        }
+        let _ = on_host.wait();
     }
 
     /// Keeps loans from being taken for over, until the guard drops.

@@ -218,7 +218,8 @@ fn release_finished(request: &Request) -> usize {
 pub(super) fn take_unfinished(request: &Request) -> Option<(Fences, Retired)> {
     let take = |entries: &mut Vec<Deferred>| {
         let index = entries.iter().position(|entry| {
-            entry.serves(request) && !entry.failed && entry.work.unfenced.is_empty()
+            let is_on_gpu = entry.work.fences.iter().all(Fence::is_event);
+            entry.serves(request) && !entry.failed && entry.work.unfenced.is_empty() && is_on_gpu
         })?;
         let Deferred { work, action, .. } = entries.remove(index);
         match action {

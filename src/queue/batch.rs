@@ -124,8 +124,9 @@ impl<'a> Batch<'a> {
         self
     }
 
-    /// Starts the copies, and returns at once if the queue [has room](Queue::has_room). Later work on
-    /// the queue, and later uses of the ends, come after them.
+    /// Starts the copies, and returns at once if the queue [has room](Queue::has_room). Later uses of
+    /// the ends come after them, and so do the queue's later file copies. Other work on the queue waits for
+    /// all but the batch's file copies.
     ///
     /// # Errors
     /// Those of the blocking forms on [`Queue`], with the number of the copy. If the list has a fault,

@@ -8,7 +8,6 @@ use cudarc::driver::CudaEvent;
 
 use super::handle::{Aliased, Transfer};
 use crate::Result;
-use crate::base::lock;
 use crate::copy::Queue;
 use crate::gpu::Fence;
 
@@ -30,10 +29,8 @@ impl Queue {
     /// Those of [`Queue`].
     pub fn fence(&self) -> Result<Fence> {
         let fence = self.call()?.stream().fence()?;
-        let mut background = lock(self.background()).clone();
         // A failure that is over already is not this fence's to report.
-        background.retain(|job| job.poll() == Ok(false));
-        Ok(fence.and(background))
+        Ok(fence.and(self.off_stream().running()))
     }
 
     /// Puts this queue's later work behind a [`Fence`], or behind all that another queue has queued so
@@ -43,7 +40,9 @@ impl Queue {
     /// Those of [`Queue`], for either queue.
     pub fn wait_for(&self, earlier: &(impl ?Sized + Fenced)) -> Result<()> {
         let fence = earlier.to_fence()?;
-        self.call()?.stream().wait_for(fence.on_gpu())
+        self.call()?.stream().wait_for(fence.on_gpu())?;
+        self.off_stream().follow(&fence);
+        Ok(())
     }
 
     /// Whether the next asynchronous copy or batch would return without waiting for this queue's earlier
@@ -76,7 +75,7 @@ impl Fenced for Fence {
 
 impl Fenced for Queue {
     fn to_fence(&self) -> Result<Fence> {
-        self.call()?.stream().fence()
+        self.fence()
     }
 }
 

@@ -189,6 +189,7 @@ impl<'a> Batch<'a> {
     /// Another thread reads the file, as [`Queue::load_file`] does, and the errors of that come from the
     /// [`Transfer`](crate::Transfer). A stream cannot wait for a disk, so a call that uses `dst` before the
     /// load has ended waits for it. If the load fails, so does that call, until `dst` is loaded again.
+    /// Work that reaches `dst` by a bare address is not held back, so await the `Transfer` before that.
     ///
     /// ```no_run
     /// # async fn run(queue: &cuheap::Queue) -> Result<(), Box<dyn std::error::Error>> {
@@ -220,7 +221,8 @@ impl<'a> Batch<'a> {
     /// Adds a save of `src`, which must be a `Device` box or a view of one, to `offset` of `file`.
     ///
     /// Another thread writes the file, as [`Queue::save_file`] does, and the errors of that come from the
-    /// [`Transfer`](crate::Transfer). A call that writes `src` before the save has ended waits for it.
+    /// [`Transfer`](crate::Transfer). A call that writes `src` before the save has ended waits for it, and
+    /// so does the process's exit.
     pub fn save<S>(&mut self, file: &'a Arc<File>, offset: u64, src: S) -> &mut Self
     where
         S: Tracked + Send + 'a,
@@ -263,22 +265,26 @@ impl BatchedRanges<'_> {
     ) -> Result<impl FnOnce(Option<Fence>) -> Option<Fence> + 's> {
         let mut copies = Vec::<BackgroundCopy>::new();
         for (index, (file, direction, offset, end)) in self.0.iter_mut().enumerate() {
+            // Joining any earlier copy would take the range ahead of those in between.
             let is_same = |copy: &BackgroundCopy| {
                 Arc::ptr_eq(copy.file, file) && copy.direction == *direction
             };
-            let at = copies.iter().rposition(is_same).unwrap_or_else(|| {
+            if !copies.last().is_some_and(is_same) {
                 copies.push(BackgroundCopy::new(file, *direction));
-                copies.len() - 1
-            });
-            (copies[at].add(queue, *offset, end.range(queue.inspector()?)))
+            }
+            let copy = copies.last_mut().expect("there is one by now");
+            (copy.add(queue, *offset, end.range(queue.inspector()?)))
                 .map_err(|error| error.context(format_args!("file range {index}")))?;
         }
+        let so_far = (!copies.is_empty())
+            .then(|| call.stream().fence())
+            .transpose()?;
         Ok(move |others: Option<Fence>| {
-            if copies.is_empty() {
+            let Some(so_far) = so_far else {
                 return others;
-            }
+            };
             let mut started = Fences::default();
-            (copies.into_iter()).for_each(|copy| started.insert(&copy.start(queue, call)));
+            (copies.into_iter()).for_each(|copy| started.insert(&copy.start(queue, call, &so_far)));
             Some(others.unwrap_or_else(Fence::passed).and(started))
         })
     }

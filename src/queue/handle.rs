@@ -126,7 +126,10 @@ impl<B> Transfer<B> {
             .into_inner();
         match outcome {
             Ok(()) => Ok(buffer),
-            Err(error) => Err(Failed { error, buffer }),
+            Err(error) => {
+                self.fence.note_reported();
+                Err(Failed { error, buffer })
+            }
         }
     }
 }

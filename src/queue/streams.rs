@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use crate::base::lock;
 use crate::copy::Queue;
 use crate::error::Named;
 use crate::gpu::Gpu;
@@ -69,15 +68,11 @@ impl Queue {
     /// Waits for all the work queued so far.
     ///
     /// # Errors
-    /// That of the work, if any failed.
+    /// That of the work, if any failed. A file's error that a [`Transfer`](crate::Transfer) has returned
+    /// is not repeated.
     pub fn synchronize(&self) -> Result<()> {
         let call = self.call()?;
-        let background = lock(self.background()).clone();
-        let outcome = call.stream().synchronize().and(background.wait());
-        if !background.is_empty() {
-            lock(self.background()).retain(|fence| fence.poll() == Ok(false));
-        }
-        outcome
+        call.stream().synchronize().and(self.off_stream().wait())
     }
 
     /// Whether all the work queued so far has ended.
@@ -85,7 +80,7 @@ impl Queue {
     /// # Errors
     /// That of the work, if any failed.
     pub fn is_idle(&self) -> Result<bool> {
-        Ok(self.call()?.stream().is_idle()? & lock(self.background()).poll()?)
+        Ok(self.call()?.stream().is_idle()? & self.off_stream().is_idle()?)
     }
 }
 

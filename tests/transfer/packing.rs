@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use cudarc::driver::LaunchConfig;
+use cudarc::driver::{LaunchConfig, PushKernelArg};
 use cuheap::{Device, Kind, Path, Piece, Pinned, Queue, Result};
 use cuheap_support::sim::{self, Memory};
-use cuheap_support::{Gate, random};
+use cuheap_support::{Gate, kernels, random};
 use cuheap_test::Ptr;
 
 use crate::batches::{applied, with_gates};
@@ -29,7 +29,8 @@ fn with_kernels_watched(variables: &[(&str, &str)], body: impl FnOnce(Queue)) {
         }
     };
     alone_with(&[&[("CUHEAP_SIM", "1")], variables].concat(), || {
-        cuheap_test::kernel("cuheap_copy_pieces", copy_pieces);
+        // SAFETY: it touches the table and its pieces, as the real kernel does.
+        unsafe { cuheap_test::host_memory_kernel("cuheap_copy_pieces", copy_pieces) };
         body(queue());
         assert_eq!(PIECES_ON_HOST.load(Relaxed), 0);
     });
@@ -302,4 +303,52 @@ fn a_slices_stream_runs_on_while_its_pages_cross_the_link_either_way() {
             }
         }
     });
+}
+
+/// Sixteen pieces of 100 bytes, with a gap after each on both sides.
+fn few_scattered() -> Vec<Piece> {
+    let piece = |at| Piece {
+        src: at,
+        dst: at,
+        len: 100,
+    };
+    (0..3200).step_by(200).map(piece).collect()
+}
+
+#[test]
+fn a_tracked_stream_s_kernel_comes_after_pieces_for_a_slice_of_an_untracked_context() {
+    alone_with(&[], || {
+        let own = cudarc::driver::CudaContext::new(0)
+            .unwrap()
+            .default_stream();
+        let mut slice = own.alloc_zeros::<u32>(3200).unwrap();
+        // The packing kernel is loaded only while the default stream is idle.
+        own.synchronize().unwrap();
+        let [copier, launcher] = [(); 2].map(|()| Queue::open(0).unwrap());
+        let source = Pinned::from_slice(&[5u32; 3200]);
+        let add = kernels::load(launcher.context(), "add_u32");
+        cuheap_test::stall(copier.stream(), std::time::Duration::from_millis(300));
+        (copier.copy_pieces(&source, &mut slice, &few_scattered())).unwrap();
+        // Only the launch builder waits for the events of such a slice.
+        let mut launch = launcher.stream().launch_builder(&add);
+        launch.arg(&3200u64).arg(&1u32).arg(&mut slice);
+        // SAFETY: the arguments are the kernel's.
+        unsafe { launch.launch(LaunchConfig::for_num_elems(3200)) }.unwrap();
+        launcher.synchronize().unwrap();
+        assert_all(&copier.download(&slice).unwrap()[..100], 6);
+    });
+}
+
+#[test]
+fn the_cpu_packs_no_upload_from_write_combined_memory() {
+    let queue = queue();
+    // SAFETY: it is filled before it is read.
+    let mut source = unsafe { queue.context().alloc_pinned::<u8>(3200) }.unwrap();
+    source.as_mut_slice().unwrap().fill(5);
+    let mut on_gpu = Device::<[u8]>::zeroed(&queue, 1600).unwrap();
+    let mut pieces = few_scattered();
+    pieces.iter_mut().for_each(|piece| piece.dst /= 2);
+    queue.copy_pieces(&source, &mut on_gpu, &pieces).unwrap();
+    assert_eq!(queue.last_path(), Some(Path::PinnedElsewhere));
+    assert_all(&queue.download(&on_gpu).unwrap(), 5);
 }

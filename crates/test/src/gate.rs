@@ -24,7 +24,7 @@ pub(crate) fn register() {
     kernel(STALL, |nanoseconds: u64| {
         sleep(Duration::from_nanos(nanoseconds))
     });
-    kernel(GATE, |nanoseconds: u64, flag: Ptr<u32>| {
+    let gate = |nanoseconds: u64, flag: Ptr<u32>| {
         // SAFETY: `write` has checked that the word is live and aligned, and the host only uses it
         // as an atomic.
         let flag = unsafe { AtomicU32::from_ptr(flag.write(1)[0].as_ptr()) };
@@ -33,7 +33,9 @@ pub(crate) fn register() {
             sleep(Duration::from_micros(300));
         }
         flag.store(1, SeqCst);
-    });
+    };
+    // SAFETY: it touches only the flag, as the real kernel does.
+    unsafe { crate::host_memory_kernel(GATE, gate) };
 }
 
 /// Loads the kernels behind [`stall`] and [`Gate`], and keeps the context alive for good.

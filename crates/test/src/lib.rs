@@ -71,7 +71,7 @@ pub mod sim;
 
 pub use gate::{Gate, prepare_stalls, stall};
 pub use isolate::{Outcome, isolated, isolated_outcome, simulated, skip};
-pub use kernel::{KernelFn, Ptr, ReadOnly, kernel};
+pub use kernel::{KernelFn, Ptr, ReadOnly, host_memory_kernel, kernel};
 
 /// For [`init!`] and cuheap's own tests. It is no stable interface.
 #[doc(hidden)]

@@ -11,11 +11,13 @@ use std::panic::Location;
 use std::sync::{Arc, Mutex};
 
 use super::FileCopy;
+use super::saves::{self, UnfinishedSave};
 use crate::base::lock;
 use crate::copy::plan::require_own;
 use crate::copy::queue::Queue;
 use crate::copy::shape::Direction;
-use crate::gpu::{Access, ByteRange, Call, Fence, Stream, Tracker, Uses, watcher};
+use crate::copy::staging;
+use crate::gpu::{Access, ByteRange, Call, Fence, Fences, Stream, Tracker, Uses, watcher};
 use crate::heap::Scope;
 use crate::profile::Cause;
 use crate::{Error, ErrorKind, Path, Result, driver};
@@ -54,7 +56,10 @@ impl<'a> BackgroundCopy<'a> {
     }
 
     /// Starts the copy behind the work that conflicts with it, and gives its fence. It waits for nothing.
-    pub(crate) fn start(self, queue: &Queue, call: &Call) -> Fence {
+    /// `so_far` is behind the work on the queue's stream.
+    pub(crate) fn start(self, queue: &Queue, call: &Call, so_far: &Fence) -> Fence {
+        // Work that was given a bare address has left no trace but its place on the stream.
+        let is_exposed = self.ranges.iter().any(|(.., uses)| uses.is_exposed());
         let mut job = Job {
             home: queue.home().clone(),
             site: call.site(),
@@ -63,6 +68,9 @@ impl<'a> BackgroundCopy<'a> {
             offsets: self.ranges.iter().map(|&(offset, ..)| offset).collect(),
             addresses: self.ranges.iter().map(|it| it.1.bytes()).collect(),
             earlier: Vec::new(),
+            on_stream: is_exposed.then(|| so_far.clone()),
+            other_files: Fences::default(),
+            save: (self.direction == Direction::Down).then(UnfinishedSave::new),
             ended: Fence::on_host(),
             let_go: Fence::on_host(),
         };
@@ -81,9 +89,9 @@ impl<'a> BackgroundCopy<'a> {
             uses.add(range.bytes(), range.access, fence);
         }
         let ended = job.ended.clone();
-        lock(queue.background()).insert_and_prune(&ended);
         queue.note_path(Path::Pageable);
-        job.enqueue();
+        (queue.off_stream())
+            .start_file_copy(&ended, |other_files| Job { other_files, ..job }.enqueue());
         ended
     }
 }
@@ -97,6 +105,10 @@ struct Job {
     addresses: Vec<Range<u64>>,
     /// The uses that some of the ranges had before this one.
     earlier: Vec<(Uses, Range<u64>, Access)>,
+    on_stream: Option<Fence>,
+    /// The copies that may be using the same file.
+    other_files: Fences,
+    save: Option<UnfinishedSave>,
     /// Opened with the outcome.
     ended: Fence,
     /// Opened at the same time, and never with an error.
@@ -126,9 +138,13 @@ impl Job {
         let _permit = driver::permit();
         let outcome = self.wait_for_earlier().and_then(|()| self.copy());
         // Closing a file releases the process's locks on it, so that must not come after a wait for this.
-        drop(self.file);
+        // Nor may the driver calls of the other drops, once the program has gone on to exit.
+        drop((self.file, self.home, self.earlier));
+        drop((self.on_stream, self.other_files));
         self.let_go.open(Ok(()));
         self.ended.open(outcome);
+        drop(self.save);
+        saves::note_progress();
     }
 
     /// The ranges remember only this job, so it outlasts all their earlier work even after an error.
@@ -140,7 +156,10 @@ impl Job {
                 (outcome, _) => outcome,
             }
         };
-        self.earlier.iter().map(wait).fold(Ok(()), Result::and)
+        // Their failures are for their own handles to report.
+        let _ = self.other_files.wait();
+        let on_stream = self.on_stream.as_ref().map_or(Ok(()), Fence::wait);
+        self.earlier.iter().map(wait).fold(on_stream, Result::and)
     }
 
     fn copy(&self) -> Result<()> {
@@ -156,9 +175,10 @@ impl Job {
             file: &self.file,
             direction: self.direction,
             offsets: &self.offsets,
-            progress: &mut |_, _| (),
+            progress: &mut |_, _| saves::note_progress(),
         };
         let ranges: Vec<_> = self.addresses.iter().map(range).collect();
+        let _lane = staging::allow_extra_lane();
         copy.copy(&call, &ranges).map(drop)
     }
 }

@@ -1,6 +1,7 @@
 //! Ranges of a file to or from device memory, in one pipeline.
 
 mod background;
+mod saves;
 
 pub(crate) use background::BackgroundCopy;
 
@@ -31,6 +32,7 @@ pub(crate) struct FileCopy<'a> {
 impl FileCopy<'_> {
     /// Copies `ranges`, and waits.
     pub(crate) fn run(&mut self, queue: &Queue, call: &Call, ranges: &[ByteRange]) -> Result<()> {
+        queue.off_stream().wait_before_file_copy();
         self.copy(call, ranges).map(|path| queue.note_path(path))
     }
 

@@ -39,9 +39,9 @@ pub(super) unsafe fn copy(stream: &Stream, tape: &Tape, direction: Direction) ->
     let copied = unsafe {
         match direction {
             Direction::Up => (stream.synchronize())
-                .and_then(|()| queue_upload(stream, tape, slot, scratch))
+                .and_then(|()| queue_upload(stream, tape, slot))
                 .and_then(|()| stream.synchronize()),
-            Direction::Down => download(stream, tape, slot, scratch),
+            Direction::Down => download(stream, tape, slot),
         }
     };
     (copied.map(|()| true)).inspect_err(|_| drop(stream.synchronize()))
@@ -50,13 +50,12 @@ pub(super) unsafe fn copy(stream: &Stream, tape: &Tape, direction: Direction) ->
 /// Reads the source now, and queues its DMAs from the slot at these host and GPU addresses.
 ///
 /// # Safety
-/// Nothing writes the source now. The destination and the slot, which is this copy's alone, stay valid,
-/// and `scratch` alive, until `stream` has passed this point. The context is current.
+/// Nothing writes the source now. The destination and the slot, which is this copy's alone, stay valid
+/// until `stream` has passed this point. The context is current.
 pub(super) unsafe fn queue_upload(
     stream: &Stream,
     tape: &Tape,
     (slot, slot_on_gpu): (u64, u64),
-    scratch: &mut Scratch,
 ) -> Result<()> {
     const UP: Direction = Direction::Up;
     for part in parts(tape.len(), UP) {
@@ -64,7 +63,7 @@ pub(super) unsafe fn queue_upload(
         // SAFETY: the caller keeps both ends and the slot, of which each part has its own bytes.
         unsafe {
             shuttle(tape, part.clone(), slot + at, UP, Stores::Cached);
-            queue_dma(stream, tape, UP, part, slot_on_gpu + at, scratch)?;
+            queue_dma(stream, tape, UP, part, slot_on_gpu + at)?;
         }
     }
     workers::note_end();
@@ -73,27 +72,15 @@ pub(super) unsafe fn queue_upload(
 
 /// # Safety
 /// As for [`copy`]. The slot is this copy's alone, and after an error it outlasts the stream's work.
-unsafe fn download(
-    stream: &Stream,
-    tape: &Tape,
-    (slot, slot_on_gpu): (u64, u64),
-    scratch: &mut Scratch,
-) -> Result<()> {
+unsafe fn download(stream: &Stream, tape: &Tape, (slot, slot_on_gpu): (u64, u64)) -> Result<()> {
     const DOWN: Direction = Direction::Down;
     let [first, second] = parts(tape.len(), DOWN);
     let at = second.start as u64;
     // SAFETY: the caller keeps both ends and the slot, and each part is read once its DMA has ended.
     unsafe {
-        queue_dma(stream, tape, DOWN, first.clone(), slot_on_gpu, scratch)?;
+        queue_dma(stream, tape, DOWN, first.clone(), slot_on_gpu)?;
         let first_landed = stream.fence()?;
-        queue_dma(
-            stream,
-            tape,
-            DOWN,
-            second.clone(),
-            slot_on_gpu + at,
-            scratch,
-        )?;
+        queue_dma(stream, tape, DOWN, second.clone(), slot_on_gpu + at)?;
         first_landed.wait()?;
         shuttle(tape, first, slot, DOWN, Stores::Cached);
         stream.synchronize()?;

@@ -18,7 +18,7 @@ mod workers;
 pub(super) use pipeline::drive;
 pub(crate) use populate::ask_for_huge_pages;
 pub(super) use reader::Reader;
-pub(super) use ring::SLOTS;
+pub(super) use ring::{SLOTS, allow_extra_lane};
 pub(super) use sink::Sink;
 pub(super) use streamed::{
     MOST_BACKLOG, queue_on_host, stream, through_slot, through_slot_in_order,
@@ -29,7 +29,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::dma::{self, Scratch};
+use super::dma;
 use super::shape::{Direction, Run, Shape, Tape};
 use super::strategy::WORTH_SHARING;
 use crate::backing::{self, Ask};
@@ -133,7 +133,7 @@ unsafe fn shuttle(
 /// Queues the DMA of `range` of `tape`, between the device and staging memory at `slot`.
 ///
 /// # Safety
-/// Both stay valid, and `scratch` alive, until `stream` has passed this point.
+/// Both stay valid until `stream` has passed this point.
 #[inline]
 unsafe fn queue_dma(
     stream: &Stream,
@@ -141,7 +141,6 @@ unsafe fn queue_dma(
     direction: Direction,
     range: Range<usize>,
     slot: u64,
-    _scratch: &mut Scratch,
 ) -> Result<()> {
     let shapes = tape.through_slot(range, slot, direction);
     // SAFETY: the shapes join the tape's device memory to the slot, and the caller keeps both.

@@ -11,7 +11,6 @@ use super::workers::{self, Pause, Posted};
 use super::{
     Flow, Method, piece_size, populate, queue_dma, scheduling, shuttle, shuttle_file, sink,
 };
-use crate::copy::dma::Scratch;
 use crate::copy::shape::{Direction, Tape};
 use crate::gpu::{Fence, Stream};
 use crate::{Error, Result};
@@ -175,7 +174,6 @@ unsafe fn take_turn(
         sent: 0,
         landed: 0,
         in_flight: VecDeque::with_capacity(DEPTH),
-        scratch: Scratch::default(),
     };
     workers::post(&work, workers, |posted| {
         let (mut reported, mut pause) = (0, Pause::default());
@@ -217,7 +215,6 @@ struct Pipeline<'a> {
     landed: usize,
     /// The DMAs between `landed` and `sent`, each with the count that it reaches.
     in_flight: VecDeque<(Fence, usize)>,
-    scratch: Scratch,
 }
 
 impl Pipeline<'_> {
@@ -298,7 +295,7 @@ impl Pipeline<'_> {
             ..
         } = *self;
         // SAFETY: the pipeline's drop waits for this DMA before the lane or the tape can go.
-        unsafe { queue_dma(stream, tape, direction, bytes, slot, &mut self.scratch) }?;
+        unsafe { queue_dma(stream, tape, direction, bytes, slot) }?;
         self.in_flight.push_back((self.stream.fence()?, pieces.end));
         Ok(())
     }

@@ -85,16 +85,15 @@ impl<'a> Reader<'a> {
     pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let regions = &self.regions[..self.regions.partition_point(|it| it.0 <= offset)];
         let is_cold = regions.last().is_some_and(|&(_, is_cold)| is_cold);
-        let direct = match self.is_direct {
-            true => Some(self.file),
-            false => {
-                (self.direct.as_deref()).filter(|_| is_cold && buffer.len() >= SHORTEST_DIRECT_READ)
-            }
-        };
-        match direct.is_some_and(|file| read_directly(file, buffer, offset)) {
-            true => Ok(()),
-            // This also serves a file system that refuses direct reads, and finds any other cause.
-            false => self.file.read_exact_at(buffer, offset),
+        if self.is_direct {
+            return read_directly(self.file, buffer, offset);
+        }
+        let direct =
+            (self.direct.as_deref()).filter(|_| is_cold && buffer.len() >= SHORTEST_DIRECT_READ);
+        match direct.map(|file| read_directly(file, buffer, offset)) {
+            Some(Ok(())) => Ok(()),
+            // This also serves a file system that refuses direct reads.
+            _ => self.file.read_exact_at(buffer, offset),
         }
     }
 }
@@ -116,11 +115,11 @@ fn is_on_disk_only(file: &File, offset: u64) -> bool {
     read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }
 
-/// Fills `buffer` from `offset`, though neither need be aligned, and tells whether all arrived.
+/// Fills `buffer` from `offset`, though neither need be aligned.
 ///
 /// The blocks that hold the bytes go to the aligned part of the buffer, and the few that do not fit there
 /// to the stack. The bytes are then moved to their places, unless both sides were aligned.
-fn read_directly(file: &File, buffer: &mut [u8], offset: u64) -> bool {
+fn read_directly(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
     /// The file's blocks reach past both ends of the bytes, and the buffer's fall short of both.
     #[repr(align(4096))]
     struct Overflow([u8; 4 * BLOCK]);
@@ -132,10 +131,8 @@ fn read_directly(file: &File, buffer: &mut [u8], offset: u64) -> bool {
     let overflow = &mut overflow[..(skipped + len).next_multiple_of(BLOCK) - fitting];
     let parts = [&mut buffer[start..start + fitting], &mut *overflow];
     // The last block of a file may be short.
-    if !read_vectored(file, parts, offset - skipped as u64, 0)
-        .is_ok_and(|read| read >= skipped + len)
-    {
-        return false;
+    if read_vectored(file, parts, offset - skipped as u64, 0)? < skipped + len {
+        return Err(io::ErrorKind::UnexpectedEof.into());
     }
     let head = start + skipped.min(fitting)..start + fitting;
     let (head_len, tail) = (head.len(), &overflow[skipped.saturating_sub(fitting)..]);
@@ -143,7 +140,7 @@ fn read_directly(file: &File, buffer: &mut [u8], offset: u64) -> bool {
         buffer.copy_within(head, 0);
     }
     buffer[head_len..].copy_from_slice(&tail[..len - head_len]);
-    true
+    Ok(())
 }
 
 fn read_vectored<const N: usize>(
@@ -186,13 +183,14 @@ mod tests {
             for len in [1, 2, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK - 2, to_end] {
                 memory.fill(0);
                 let buffer = &mut memory[at..at + len];
-                assert!(read_directly(&file, buffer, offset as u64));
+                read_directly(&file, buffer, offset as u64).unwrap();
                 assert!(*buffer == bytes[offset..offset + len]);
                 let mut outside = memory[..at].iter().chain(&memory[at + len..]);
                 assert!(outside.all(|&byte| byte == 0));
             }
             let too_long = &mut memory[at..=at + to_end];
-            assert!(!read_directly(&file, too_long, offset as u64));
+            let error = read_directly(&file, too_long, offset as u64).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
         }
     }
 }

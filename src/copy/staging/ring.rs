@@ -132,6 +132,8 @@ struct Ring {
     /// How many lanes calls are using or pinning, and how many of those calls are asynchronous.
     taken: usize,
     taken_to_stream: usize,
+    /// How many lanes there may be.
+    room: usize,
     refused_at: Option<Instant>,
     /// The bytes of all the copies that have been given a lane.
     traffic: usize,
@@ -144,6 +146,7 @@ static RING: Mutex<Ring> = Mutex::new(Ring {
     resting: Vec::new(),
     taken: 0,
     taken_to_stream: 0,
+    room: MOST_LANES,
     refused_at: None,
     traffic: 0,
     next_turn: 0,
@@ -161,7 +164,7 @@ impl Ring {
     fn find(&mut self) -> Option<Option<Lane>> {
         match self.resting.iter_mut().rposition(Lane::is_free) {
             Some(index) => Some(Some(self.resting.remove(index))),
-            None => (self.resting.len() + self.taken < MOST_LANES).then_some(None),
+            None => (self.resting.len() + self.taken < self.room).then_some(None),
         }
     }
 }
@@ -246,6 +249,20 @@ pub(super) fn take(size: usize) -> Option<Taken> {
         }
         ring = CHANGED.wait(ring).unwrap_or_else(PoisonError::into_inner);
     }
+}
+
+/// Allows one more lane until the guard drops. It is for a job that may keep a lane while a disk stalls,
+/// which the program's own copies must not wait for.
+pub(in crate::copy) fn allow_extra_lane() -> impl Drop {
+    struct Extra;
+    impl Drop for Extra {
+        fn drop(&mut self) {
+            lock(&RING).room -= 1;
+        }
+    }
+    lock(&RING).room += 1;
+    CHANGED.notify_all();
+    Extra
 }
 
 /// Whether a blocking copy is waiting for a lane.

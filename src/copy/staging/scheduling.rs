@@ -1,6 +1,5 @@
 //! What the workers ask of the kernel's scheduler: where they run, and for how long at a time.
 
-use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -16,10 +15,8 @@ const TIME_SLICE: Duration = Duration::from_micros(1500);
 /// A worker that has used this much of its slice begins no other piece in it.
 const LONGEST_RUN: Duration = Duration::from_micros(1300);
 
-type Cpus = BTreeSet<usize>;
-
 /// For each GPU that has been served, the CPUs of its NUMA node, if they are known.
-static NODES: Mutex<Vec<Option<Cpus>>> = Mutex::new(Vec::new());
+static NODES: Mutex<Vec<Option<Affinity>>> = Mutex::new(Vec::new());
 /// The length of `NODES`.
 static GPUS_SERVED: AtomicUsize = AtomicUsize::new(0);
 
@@ -28,25 +25,18 @@ static GPUS_SERVED: AtomicUsize = AtomicUsize::new(0);
 pub(super) fn serve(gpu: &'static Gpu) {
     static SERVED: PerGpu<()> = PerGpu::new();
     SERVED.get_or_init(gpu, || {
-        // SAFETY: it only reads the set, and `cpus_where` stays within a set's size.
-        let list = |set| cpus_where(|cpu| unsafe { libc::CPU_ISSET(cpu, &set) });
-        let near = numa::cpus_near(gpu.ordinal()).map(list);
+        let near = numa::cpus_near(gpu.ordinal());
         lock(&NODES).push(near);
         GPUS_SERVED.fetch_add(1, Relaxed);
     });
 }
 
-fn cpus_where(holds: impl Fn(usize) -> bool) -> Cpus {
-    let all = 0..libc::CPU_SETSIZE as usize;
-    all.filter(|&cpu| holds(cpu)).collect()
-}
-
 /// The CPUs of `process` that lie in `nodes`. It is all of them if a node is unknown, or if there would
 /// be none for a caller beside so many `workers`.
-fn choose_cpus(process: Cpus, nodes: &[Option<Cpus>], workers: usize) -> Cpus {
-    let is_near = |cpu: &usize| nodes.iter().flatten().any(|node| node.contains(cpu));
-    let near: Cpus = process.iter().copied().filter(is_near).collect();
-    match near.len() > workers && !nodes.contains(&None) {
+fn choose_cpus(process: Affinity, nodes: &[Option<Affinity>], workers: usize) -> Affinity {
+    let is_near = |cpu| nodes.iter().flatten().any(|node| node.has(cpu));
+    let near = Affinity::of(|cpu| process.has(cpu) && is_near(cpu));
+    match near.count() > workers && nodes.iter().all(Option::is_some) {
         true => near,
         false => process,
     }
@@ -78,8 +68,8 @@ impl Schedule {
         if std::mem::replace(&mut self.gpus_served, served) != served
             && let Some(process) = Affinity::of_process()
         {
-            let (process, nodes) = (cpus_where(|cpu| process.has(cpu)), lock(&NODES).clone());
-            run_on(&choose_cpus(process, &nodes, workers));
+            let cpus = choose_cpus(process, &lock(&NODES), workers);
+            cpus.apply_to_this_thread();
         }
         self.begin_slice();
     }
@@ -112,16 +102,6 @@ fn cpu_time() -> Duration {
     Duration::new(used.tv_sec as u64, used.tv_nsec as u32)
 }
 
-fn run_on(cpus: &Cpus) {
-    // SAFETY: all zeros are the empty set, `cpus_where` stays within its size, and the call is given
-    // that size.
-    unsafe {
-        let mut set = std::mem::zeroed();
-        cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
-        libc::sched_setaffinity(0, size_of_val(&set), &set);
-    }
-}
-
 pub(super) fn current_core() -> i32 {
     // SAFETY: the call has no preconditions.
     unsafe { libc::sched_getcpu() }
@@ -148,27 +128,25 @@ mod tests {
 
     use super::*;
 
-    fn chosen(process: Range<usize>, nodes: &[Option<Range<usize>>]) -> Cpus {
-        let listed = |node: &Option<Range<usize>>| node.clone().map(Cpus::from_iter);
-        choose_cpus(
-            process.collect(),
-            &Vec::from_iter(nodes.iter().map(listed)),
-            12,
-        )
+    fn chosen(process: Range<usize>, nodes: &[Option<Range<usize>>]) -> Vec<usize> {
+        let set = |cpus: &Range<usize>| Affinity::of(|cpu| cpus.contains(&cpu));
+        let nodes = Vec::from_iter(nodes.iter().map(|node| node.as_ref().map(set)));
+        let chosen = choose_cpus(set(&process), &nodes, 12);
+        (0..64).filter(|&cpu| chosen.has(cpu)).collect()
     }
 
     #[test]
     fn workers_keep_to_the_nodes_of_their_gpus_within_the_process_s_cpus() {
-        assert_eq!(chosen(0..64, &[Some(32..64)]), (32..64).collect());
-        assert_eq!(chosen(0..45, &[Some(32..64)]), (32..45).collect());
+        assert_eq!(chosen(0..64, &[Some(32..64)]), Vec::from_iter(32..64));
+        assert_eq!(chosen(0..45, &[Some(32..64)]), Vec::from_iter(32..45));
         let two_gpus = [Some(0..8), Some(8..16)];
-        assert_eq!(chosen(0..64, &two_gpus), (0..16).collect());
+        assert_eq!(chosen(0..64, &two_gpus), Vec::from_iter(0..16));
     }
 
     #[test]
     fn workers_have_all_the_process_s_cpus_where_a_node_is_unknown_apart_or_too_small() {
-        assert_eq!(chosen(0..64, &[Some(32..64), None]), (0..64).collect());
-        assert_eq!(chosen(0..32, &[Some(32..64)]), (0..32).collect());
-        assert_eq!(chosen(0..44, &[Some(32..64)]), (0..44).collect());
+        assert_eq!(chosen(0..64, &[Some(32..64), None]), Vec::from_iter(0..64));
+        assert_eq!(chosen(0..32, &[Some(32..64)]), Vec::from_iter(0..32));
+        assert_eq!(chosen(0..44, &[Some(32..64)]), Vec::from_iter(0..44));
     }
 }

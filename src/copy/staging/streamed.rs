@@ -58,13 +58,11 @@ pub(in crate::copy) unsafe fn through_slot(
     };
     if direction == Direction::Up && goes_alone(all.len()) {
         // SAFETY: the slot is this copy's alone, and the caller orders the source and keeps the rest.
-        return unsafe { lone::queue_upload(stream, &tape, (slot, slot_on_gpu), scratch) }
-            .map(|()| true);
+        return unsafe { lone::queue_upload(stream, &tape, (slot, slot_on_gpu)) }.map(|()| true);
     }
     let mut method = Method::quickest(direction, all.len());
     // SAFETY: the caller keeps the device's side and the slot until the stream has passed.
-    let mut on_link =
-        || unsafe { queue_dma(stream, &tape, direction, all.clone(), slot_on_gpu, scratch) };
+    let on_link = || unsafe { queue_dma(stream, &tape, direction, all.clone(), slot_on_gpu) };
     if direction == Direction::Up {
         // SAFETY: the slot is this copy's alone, and the caller orders the host's side.
         unsafe { on_cpu(&tape, direction, method, all.clone(), slot) };
@@ -101,18 +99,17 @@ pub(in crate::copy) unsafe fn through_slot_in_order(
         return Ok(false);
     };
     // SAFETY: the caller keeps the tape's memory, and the slot is this copy's alone.
-    unsafe { Chunks::new(tape, direction).queue_chunk(stream, all, slot, scratch) }.map(|()| true)
+    unsafe { Chunks::new(tape, direction).queue_chunk(stream, all, slot) }.map(|()| true)
 }
 
 /// Queues `tape` on `queue`, through a lane. False, with nothing queued, if none is to be had at once.
 ///
 /// # Safety
-/// As for [`through_slot_in_order`], on the queue's stream.
+/// The tape's memory stays valid until the queue's stream has passed this point. The context is current.
 pub(in crate::copy) unsafe fn stream(
     queue: &Queue,
     tape: Tape,
     direction: Direction,
-    scratch: &mut Scratch,
 ) -> Result<bool> {
     let (stream, mut copy) = (queue.home(), Chunks::new(tape, direction));
     scheduling::serve(stream.gpu());
@@ -129,7 +126,7 @@ pub(in crate::copy) unsafe fn stream(
         copy.method = Method::STREAMING;
     }
     // SAFETY: the caller keeps the tape's memory, and the stream is behind the lane's earlier copies.
-    let queued = unsafe { copy.queue_through(lane, queue, scratch) }.and_then(|()| stream.fence());
+    let queued = unsafe { copy.queue_through(lane, queue) }.and_then(|()| stream.fence());
     // The lane goes back to the ring before the submission sees an error, so it must be free by then.
     (lane.backlog).push(queued.inspect_err(|_| drop(stream.synchronize()))?, 1);
     Ok(true)
@@ -172,12 +169,7 @@ impl Chunks {
     ///
     /// # Safety
     /// As for [`stream`], and the queue's stream is behind all other uses of the lane.
-    unsafe fn queue_through(
-        &self,
-        lane: &mut Lane,
-        queue: &Queue,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
+    unsafe fn queue_through(&self, lane: &mut Lane, queue: &Queue) -> Result<()> {
         let (stream, len) = (queue.home(), self.tape.len());
         let slot_size = lane.chunk_size();
         // Behind another copy, this one has no start to speed up, and few chunks cost least.
@@ -207,7 +199,7 @@ impl Chunks {
         };
         if len <= chunk_size {
             // SAFETY: the caller keeps the tape's memory, and the stream has the lane to itself.
-            return unsafe { self.queue_chunk(stream, 0..len, place(0), scratch) };
+            return unsafe { self.queue_chunk(stream, 0..len, place(0)) };
         }
         let sides = &queue.chunk_streams()?[..len.div_ceil(chunk_size).min(SLOTS)];
         let mut fork_and_join = || {
@@ -216,9 +208,7 @@ impl Chunks {
             for (index, offset) in (0..len).step_by(chunk_size).enumerate() {
                 let (side, slot) = (&sides[index % SLOTS], place(index));
                 // SAFETY: the queue's stream joins this one below, and the slot's uses are in order on its stream.
-                unsafe {
-                    self.queue_chunk(side, offset..len.min(offset + chunk_size), slot, scratch)
-                }?;
+                unsafe { self.queue_chunk(side, offset..len.min(offset + chunk_size), slot) }?;
             }
             sides
                 .iter()
@@ -236,15 +226,13 @@ impl Chunks {
         stream: &Stream,
         bytes: Range<usize>,
         (slot, slot_on_gpu): (u64, u64),
-        scratch: &mut Scratch,
     ) -> Result<()> {
         let (tape, direction, method) = (self.tape.clone(), self.direction, self.method);
         let chunk = bytes.clone();
         // SAFETY: it runs in a callback on the stream, where the slot is this chunk's.
         let on_cpu = move || unsafe { on_cpu(&tape, direction, method, chunk, slot) };
         // SAFETY: the caller keeps the tape's memory and the slot until the stream has passed.
-        let on_link =
-            || unsafe { queue_dma(stream, &self.tape, direction, bytes, slot_on_gpu, scratch) };
+        let on_link = || unsafe { queue_dma(stream, &self.tape, direction, bytes, slot_on_gpu) };
         match direction {
             Direction::Up => queue_callback(stream, on_cpu).and_then(|()| on_link()),
             Direction::Down => on_link().and_then(|()| queue_callback(stream, on_cpu)),

@@ -111,12 +111,23 @@ fn pointers_may_overlap_and_lead_to_pinned_memory() {
         let (stream, mut memory) = (new_stream(), pages(PAGE));
         memory[0] = 1;
         let _pinned = register(&memory);
-        kernel("k", |x: Ptr<u8>, y: Ptr<u8>| {
+        let double = |x: Ptr<u8>, y: Ptr<u8>| {
             (x.read(3).iter().zip(y.write(3))).for_each(|(x, y)| y.set(2 * x.get()));
-        });
+        };
+        // SAFETY: it stays within `memory`, which nothing borrows while it runs.
+        unsafe { cuheap_test::host_memory_kernel("k", double) };
         let start = memory.as_ptr() as u64;
         run_on(&stream, &[start, start + 1]).unwrap();
         assert_eq!(memory[..5], [1, 2, 4, 8, 0]);
+    });
+}
+
+#[test]
+fn a_safe_closure_cannot_reach_host_memory_by_any_address() {
+    fails(719, "`host_memory_kernel`", |stream, data| {
+        let pinned = host_alloc(4) as u64;
+        kernel("k", move |x: Ptr<u8>| _ = x.at::<u8>(pinned).write(1));
+        run_on(stream, &[data])
     });
 }
 

@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::cast_slice;
+use cudarc::driver::result;
 use cuheap::{Device, ErrorKind, Pinned, Queue, Transfer, Unified};
 use cuheap_support::{Gate, random};
 
@@ -186,4 +188,142 @@ fn an_end_that_cannot_remember_a_load_is_refused_before_anything_is_copied() {
     for untouched in &boxes {
         assert_all(&queue.download(untouched).unwrap(), 0);
     }
+}
+
+/// A box of ones that is not ready until the gate opens, so that its file copies stay pending.
+fn held_box(queue: &Queue, len: usize) -> (Device<[u8]>, Gate) {
+    let mut on_gpu = Device::<[u8]>::zeroed(queue, len).unwrap();
+    let gate = Gate::on(queue.stream());
+    (queue.copy_async(&Pinned::from_slice(&vec![1; len]), &mut on_gpu)).unwrap();
+    (on_gpu, gate)
+}
+
+/// Opens `gate` once a call that should wait for it has had time to return instead.
+fn open_soon<R>(gate: Gate, call: impl FnOnce() -> R) -> R {
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(50));
+            drop(gate);
+        });
+        call()
+    })
+}
+
+#[test]
+fn the_file_copies_of_one_batch_keep_their_order() {
+    let (queue, file) = (queue(), Arc::new(file_of(&[0; 200])));
+    let [mut before, mut after] =
+        [(); 2].map(|()| Device::from_slice(&queue, &[9u8; 100]).unwrap());
+    let ones = Device::from_slice(&queue, &[1u8; 100]).unwrap();
+    let mut batch = queue.batch();
+    batch.save(&file, 100, &ones).load(&file, 0, &mut before);
+    batch.save(&file, 0, &ones).load(&file, 0, &mut after);
+    batch.submit().unwrap().wait().unwrap();
+    assert_all(&queue.download(&before).unwrap(), 0);
+    assert_all(&queue.download(&after).unwrap(), 1);
+}
+
+#[test]
+fn a_load_comes_after_a_save_of_its_queue_or_of_one_that_it_waits_for() {
+    alone(|producer| {
+        for (is_batched, is_other) in [(false, false), (false, true), (true, true)] {
+            let (saver, other) = (producer.sibling().unwrap(), producer.sibling().unwrap());
+            let loader = if is_other { &other } else { &saver };
+            let mut loaded = Device::<[u8]>::zeroed(loader, 100).unwrap();
+            let (file, (ones, gate)) = (Arc::new(file_of(&[0; 100])), held_box(&producer, 100));
+            drop(save(&saver, &file, 0, &ones));
+            for _ in 0..100 * usize::from(is_other) {
+                other.wait_for(&saver).unwrap();
+                saver.wait_for(&other).unwrap();
+            }
+            open_soon(gate, || match is_batched {
+                true => load(loader, &file, 0, &mut loaded).wait().unwrap(),
+                false => {
+                    let mut load = loader.load_file(&file);
+                    load.range(0, &mut loaded);
+                    load.run().unwrap();
+                }
+            });
+            assert_all(&loader.download(&loaded).unwrap(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_save_comes_after_the_queue_s_work_on_a_bare_address() {
+    alone(|queue| {
+        let (file, on_gpu) = (
+            Arc::new(file_of(&[])),
+            Device::<[u8]>::zeroed(&queue, 100).unwrap(),
+        );
+        queue.synchronize().unwrap();
+        let (address, gate) = (on_gpu.as_ptr() as u64, Gate::on(queue.stream()));
+        // SAFETY: the box has 100 bytes, and outlives the work.
+        unsafe { result::memset_d8_async(address, 4, 100, queue.stream().cu_stream()) }.unwrap();
+        open_soon(gate, || save(&queue, &file, 0, &on_gpu).wait().unwrap());
+        assert_same(&contents_of(&file), &[4; 100]);
+    });
+}
+
+#[test]
+fn exit_waits_for_a_save_that_nobody_else_does() {
+    let named = tempfile::NamedTempFile::new().unwrap();
+    let path = std::env::var("SAVED").unwrap_or(named.path().display().to_string());
+    alone_with(&[("SAVED", &path)], || {
+        let (queue, file) = (queue(), Arc::new(File::create(&path).unwrap()));
+        let mut words = Device::<[u32]>::zeroed(&queue, 1000).unwrap();
+        cuheap_test::stall(queue.stream(), Duration::from_millis(300));
+        slow_add(queue.stream(), &mut words, 7);
+        let mut batch = queue.batch();
+        batch.save(&file, 0, &words);
+        batch.submit().unwrap();
+    });
+    assert_same(&std::fs::read(&path).unwrap(), cast_slice(&[7u32; 1000]));
+}
+
+#[test]
+fn a_failure_that_its_handle_has_returned_is_not_the_queue_s_too() {
+    let (queue, file) = (queue(), Arc::new(file_of(&[1; 100])));
+    let mut on_gpu = Device::<[u8]>::zeroed(&queue, 100).unwrap();
+    assert_error(load(&queue, &file, 1, &mut on_gpu).wait(), TOO_SHORT, &[]);
+    queue.synchronize().unwrap();
+    assert_eq!(queue.is_idle(), Ok(true));
+}
+
+#[test]
+fn a_full_gpu_does_not_wait_for_the_load_of_a_dropped_box() {
+    alone_with(&[("CUHEAP_DEVICE_LIMIT", "12M")], || {
+        let (queue, file) = (queue(), Arc::new(file_of(&[])));
+        let other = queue.sibling().unwrap();
+        let (mut on_gpu, gate) = held_box(&queue, 8 * MIB);
+        drop((load(&queue, &file, 0, &mut on_gpu), on_gpu));
+        assert_error(
+            Device::<[u8]>::zeroed(&other, 8 * MIB),
+            ErrorKind::OutOfMemory,
+            &[],
+        );
+        assert!(gate.is_shut());
+    });
+}
+
+#[test]
+fn cudarc_s_wait_for_one_piece_s_load_holds_up_no_other_piece() {
+    alone(|queue| {
+        let (other, file) = (queue.sibling().unwrap(), Arc::new(file_of(&[3; 100])));
+        let mut on_gpu = Device::<[u8]>::zeroed(&other, 200).unwrap();
+        other.synchronize().unwrap();
+        let (mut loading, mut free) = on_gpu.split_at_mut(100);
+        let (ones, gate) = held_box(&queue, 100);
+        let mut batch = queue.batch();
+        batch.save(&file, 100, &ones).load(&file, 0, &mut loading);
+        batch.submit().unwrap();
+        std::thread::scope(|scope| {
+            let stream = other.context().new_stream().unwrap();
+            scope.spawn(move || assert_all(&stream.clone_dtoh(&loading).unwrap(), 3));
+            std::thread::sleep(Duration::from_millis(50));
+            other.copy(&[2; 100], &mut free).unwrap();
+            assert!(gate.is_shut());
+            drop(gate);
+        });
+    });
 }

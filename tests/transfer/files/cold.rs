@@ -115,3 +115,23 @@ fn a_cold_load_keeps_a_lock_that_the_program_takes_meanwhile() {
         assert_eq!(super::control_lock(&file, libc::F_OFD_GETLK), libc::F_WRLCK);
     });
 }
+
+#[test]
+fn a_cold_load_leaves_no_descriptor_open_and_breaks_no_lease() {
+    alone_with(&[], || {
+        let count_open = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        with_cold_file(|queue, bytes, file| {
+            // SAFETY: the call touches no memory.
+            if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) } != 0 {
+                skip("the file system has no leases");
+            }
+            load_and_check(&queue, &file, &bytes);
+        });
+        with_cold_file(|queue, bytes, file| {
+            super::control_lock(&file, libc::F_OFD_SETLK);
+            let before = count_open();
+            load_and_check(&queue, &file, &bytes);
+            assert_eq!(count_open(), before);
+        });
+    });
+}

@@ -23,7 +23,7 @@ use crate::harness::{GIB, MIB, Row, Target, Unit, Worker, scaled};
 pub const DISK_TIME: Duration = Duration::from_secs(90);
 
 pub fn measure(worker: &Worker, gpu: &Gpu) {
-    worker.case("4 GiB file, load", |name| load(worker, gpu, name));
+    worker.case("8 GiB file, load", |name| load(worker, gpu, name));
     worker.case("2 GiB file, cold load", |name| load_cold(gpu, name));
     worker.case("4 GiB file, save", |name| save(gpu, name));
 }
@@ -39,7 +39,7 @@ fn write_random(mut file: &File, size: usize) -> Result<()> {
 
 /// A file in the page cache to new device memory.
 fn load(worker: &Worker, gpu: &Gpu, name: &str) -> Result<[Row; 3]> {
-    let (queue, stream, size) = (&gpu.queue, &gpu.stream, scaled(4 * GIB));
+    let (queue, stream, size) = (&gpu.queue, &gpu.stream, scaled(8 * GIB));
     let file = Arc::new(tempfile::tempfile()?);
     write_random(&file, size)?;
     // SAFETY: the file has no name, so nothing else can change it.

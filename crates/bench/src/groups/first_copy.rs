@@ -24,10 +24,10 @@ pub fn run(runner: &mut Runner) -> Table {
     let name = format!("first copy: upload {}, with its queue", size_name(SIZE));
     let (mut ours, mut peer) = (Vec::<f64>::new(), Vec::<f64>::new());
     if runner.filter.admits(&name) {
-        let job = |allocator, entrant| Job::new(allocator, Task::FirstCopy(entrant));
+        let job = |entrant| Job::new(Allocator::System, Task::FirstCopy(entrant));
         for _ in 0..SAMPLES {
-            ours.extend(runner.run::<_, f64>(job(Allocator::Heap, Entrant::Cuheap)));
-            peer.extend(runner.run::<_, f64>(job(Allocator::System, Entrant::Cudarc)));
+            ours.extend(runner.run::<_, f64>(job(Entrant::Cuheap)));
+            peer.extend(runner.run::<_, f64>(job(Entrant::Cudarc)));
         }
     }
     let row = (!ours.is_empty() && !peer.is_empty()).then(|| {

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use bytemuck::Pod;
 use candle_core::op::BackpropOp;
@@ -74,34 +75,45 @@ fn open_shards(index: &Path) -> Result<Vec<Shard>> {
     Ok(shards)
 }
 
-/// A file whose header has been checked.
+/// A file whose header has been checked. It is not kept open, since a model may have thousands.
 struct Shard {
     path: PathBuf,
-    file: File,
+    version: Version,
     entries: Vec<Entry>,
+}
+
+/// A file's inode, length and time of writing.
+type Version = (u64, u64, SystemTime);
+
+fn version_of(file: &File) -> Result<Version> {
+    let metadata = file.metadata()?;
+    Ok((metadata.ino(), metadata.len(), metadata.modified()?))
 }
 
 impl Shard {
     fn open(path: PathBuf) -> Result<Self> {
         let file = about(&path, || open(&path))?;
         let entries = about(&path, || header::read(&file))?;
+        let version = about(&path, || version_of(&file))?;
         Ok(Self {
             path,
-            file,
+            version,
             entries,
         })
     }
 
     fn load(self, device: &Device, tensors: &mut HashMap<String, Tensor>) -> Result<()> {
+        let file = open(&self.path)?;
+        if version_of(&file)? != self.version {
+            bail!("the file has changed since the load began");
+        }
         let mut by_host = self.entries;
         if let Device::Cuda(gpu) = device {
             let direct: Vec<_> = by_host.extract_if(.., |entry| !entry.is_widened).collect();
-            let loaded = gpu::load(&self.file, &direct, gpu)?;
+            let loaded = gpu::load(&file, &direct, gpu)?;
             tensors.extend(direct.into_iter().map(|entry| entry.name).zip(loaded));
         }
-        let read = by_host
-            .par_iter()
-            .map(|entry| read_tensor(&self.file, entry));
+        let read = by_host.par_iter().map(|entry| read_tensor(&file, entry));
         let on_host = read.collect::<Result<Vec<_>>>()?;
         for (entry, tensor) in by_host.into_iter().zip(on_host) {
             tensors.insert(entry.name, tensor.transfer_to(device)?);

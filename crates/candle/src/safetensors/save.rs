@@ -1,12 +1,13 @@
 //! Saving one file.
 
 use std::borrow::Borrow;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use candle_core::{Device, Result, Storage, Tensor, bail};
+use tempfile::TempPath;
 
 use super::{about, folder_of, header, require_file};
 use crate::storage::{bits, host_bytes, span};
@@ -64,8 +65,22 @@ pub(super) fn replace(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Re
         metadata => Some(metadata?),
     };
     old.as_ref().map(require_file).transpose()?;
-    let new = new_file().prefix(".saving-").tempfile_in(folder_of(path))?;
-    if let Some(old) = &old {
+    let new = stage(folder_of(path), old.as_ref(), fill)?;
+    Ok(new.persist(path).map_err(|failure| failure.error)?)
+}
+
+/// A hidden file that `fill` has written, to take the place of `old`. It is removed unless it is kept.
+pub(super) fn stage(
+    folder: &Path,
+    old: Option<&Metadata>,
+    fill: impl FnOnce(&File) -> Result<()>,
+) -> Result<TempPath> {
+    let mut builder = tempfile::Builder::new();
+    builder
+        .prefix(".saving-")
+        .permissions(Permissions::from_mode(0o666));
+    let new = builder.tempfile_in(folder)?;
+    if let Some(old) = old {
         // Some file systems have no permissions to set.
         let _ = new.as_file().set_permissions(old.permissions());
     }
@@ -74,15 +89,7 @@ pub(super) fn replace(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Re
     if old.is_some() {
         new.as_file().sync_data()?;
     }
-    new.persist(path).map_err(|failure| failure.error)?;
-    Ok(())
-}
-
-/// Makes files that are removed unless they are kept, with the permissions of [`File::create`].
-pub(super) fn new_file() -> tempfile::Builder<'static, 'static> {
-    let mut builder = tempfile::Builder::new();
-    builder.permissions(Permissions::from_mode(0o666));
-    builder
+    Ok(new.into_temp_path())
 }
 
 /// Fills `file`, which is empty.

@@ -10,9 +10,10 @@ use std::io::Write;
 use std::path::Path;
 
 use candle_core::{Result, Tensor, bail};
+use tempfile::TempPath;
 
 use super::header::size_in_file;
-use super::save::{checked, new_file, replace, write};
+use super::save::{checked, replace, stage, write};
 use super::{INDEX, MODEL, about, index};
 
 /// Saves named tensors in `folder`, which it makes if need be, as shards with a
@@ -20,11 +21,13 @@ use super::{INDEX, MODEL, about, index};
 ///
 /// Shards have names such as `model-00001-of-00003.safetensors`. If one of those is taken, they all get
 /// a further number, as in `model-00001-of-00003-2.safetensors`. A model that was in the folder stays
-/// whole until the new one has reached the disk, and then its shards are removed.
+/// whole until the new one has reached the disk, and then its shards are removed. The new files get the
+/// permissions of its index.
 ///
 /// # Errors
-/// Those of [`save`](super::save), and if the folder has a `model.safetensors`, which loaders would
-/// take in place of the shards. The folder's files are then as they were.
+/// Those of [`save`](super::save), and if the folder has an index that cannot be read, or a
+/// `model.safetensors`, which loaders would take in place of the shards. The folder's files are then as
+/// they were.
 pub fn save_sharded<N, T>(
     tensors: impl IntoIterator<Item = (N, T)>,
     folder: impl AsRef<Path>,
@@ -44,22 +47,32 @@ where
         Ok(tensors)
     })?;
     let index = folder.join(INDEX);
-    let (replaces, old_shards) = (index.exists(), index::read(&index).unwrap_or_default());
+    let old_index = fs::metadata(&index).ok();
+    let replaces = old_index.is_some();
+    let old_shards = about(&index, || replaces.then(|| index::read(&index)).transpose())?;
 
     let shards = divide(&tensors, shard_bytes);
     let names = free_names(folder, shards.len());
     let (mut written, mut shard_of) = (Vec::new(), BTreeMap::new());
     for (shard, name) in shards.into_iter().zip(&names) {
         written.push(about(&folder.join(name), || {
-            let new = new_file().prefix(name).rand_bytes(0).tempfile_in(folder)?;
-            write(new.as_file(), shard)?;
-            if replaces {
-                new.as_file().sync_data()?;
-            }
-            Ok(new.into_temp_path())
+            stage(folder, old_index.as_ref(), |file| write(file, shard))
         })?);
         shard_of.extend(shard.iter().map(|(tensor, _)| (&tensor[..], name.clone())));
     }
+    // They get their names last, so that a save which is killed leaves nothing that looks like a shard.
+    let name_shard = |(staged, name): (TempPath, &String)| {
+        let path = folder.join(name);
+        about(&path, || {
+            (staged.persist_noclobber(&path)).map_err(|failure| failure.error)?;
+            Ok(TempPath::try_from_path(&path)?)
+        })
+    };
+    let mut written: Vec<_> = written
+        .into_iter()
+        .zip(&names)
+        .map(name_shard)
+        .collect::<Result<_>>()?;
     let total_size = tensors.iter().map(|(_, tensor)| size_in_file(tensor)).sum();
     let text = index::text(&shard_of, total_size);
     about(&index, || {
@@ -72,7 +85,8 @@ where
     // The save has succeeded, whether or not the old shards can go. An old index may name one that was
     // missing, whose name is now a new shard's.
     if replaces && File::open(folder).and_then(|it| it.sync_all()).is_ok() {
-        let old_names = old_shards.keys().filter_map(|path| path.to_str());
+        let old_names =
+            (old_shards.iter().flat_map(BTreeMap::keys)).filter_map(|path| path.to_str());
         for old in old_names.filter(|old| is_shard_name(old) && !names.iter().any(|new| new == old))
         {
             let _ = fs::remove_file(folder.join(old));

@@ -1,6 +1,7 @@
 //! Shards and their index.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use candle_core::{DType, Device, Tensor};
 use cuheap_candle::safetensors::{load, save_sharded};
@@ -199,5 +200,37 @@ fn shards_are_not_saved_where_a_single_file_would_hide_them() {
     let before = contents(folder.path());
     let outcome = save_sharded(model(0, &["a"]), folder.path(), 400);
     assert_fails(outcome, folder.path(), &["would hide the shards"]);
+    assert!(contents(folder.path()) == before);
+}
+
+#[test]
+fn new_shards_are_as_private_as_the_old_index() {
+    let folder = tempdir().unwrap();
+    save_sharded(model(0, &["a"]), folder.path(), 400).unwrap();
+    fs::set_permissions(folder.path().join(INDEX), fs::Permissions::from_mode(0o600)).unwrap();
+    save_sharded(model(1, &["a", "b"]), folder.path(), 400).unwrap();
+    let mode = |name| {
+        folder
+            .path()
+            .join(name)
+            .metadata()
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777
+    };
+    assert_eq!(
+        Vec::from_iter(contents(folder.path()).into_keys().map(mode)),
+        [0o600; 3]
+    );
+}
+
+#[test]
+fn an_index_that_cannot_be_read_is_not_replaced() {
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join(INDEX), "{").unwrap();
+    let before = contents(folder.path());
+    let outcome = save_sharded(model(0, &["a"]), folder.path(), 400);
+    assert_fails(outcome, &folder.path().join(INDEX), &["malformed"]);
     assert!(contents(folder.path()) == before);
 }

@@ -22,7 +22,7 @@ fn pin(len: usize) -> Result {
     )
 }
 
-fn allocate(out: Out<usize>, len: usize) -> Result {
+fn allocate(out: Out<usize>, len: usize, flags: u32) -> Result {
     let context = allocating_context()?;
     if len == 0 {
         return out.set(0);
@@ -33,7 +33,8 @@ fn allocate(out: Out<usize>, len: usize) -> Result {
         front: Mapping::shared(len)?,
         back: None,
     });
-    let region = Region::fresh(Memory::HostAllocated, &context, pages, 0, len);
+    let mut region = Region::fresh(Memory::HostAllocated, &context, pages, 0, len);
+    region.host_flags = flags;
     out.set(state::lock().memory.insert(region).start)
 }
 
@@ -48,11 +49,17 @@ fn check_unclaimed(memory: &AddressSpace, address: usize, len: usize) -> Result 
 driver_calls! {
     fn cuMemHostAlloc(out: Out<usize>, len: usize, flags: u32) {
         require(flags < 8, Error::INVALID_VALUE)?;
-        allocate(out, len)
+        allocate(out, len, flags)
     }
 
     fn cuMemAllocHost_v2(out: Out<usize>, len: usize) {
-        allocate(out, len)
+        allocate(out, len, 0)
+    }
+
+    fn cuMemHostGetFlags(out: Out<u32>, address: usize) {
+        let driver = state::lock();
+        let region = (driver.memory.find(address)).filter(|it| it.memory == Memory::HostAllocated);
+        out.set(region.ok_or(Error::INVALID_VALUE)?.host_flags)
     }
 
     fn cuMemFreeHost(address: usize) {

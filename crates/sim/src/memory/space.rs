@@ -38,6 +38,8 @@ pub struct Region {
     /// The context that takes it along when destroyed, or the pool that it came from.
     pub owner: Handle,
     pub read_only: bool,
+    /// Those that `cuMemHostAlloc` was given.
+    pub host_flags: u32,
     /// `None` for a registration, whose pages are the program's.
     pub pages: Option<Arc<Pages>>,
     /// Unfinished operations that name it.
@@ -54,6 +56,7 @@ impl Region {
             gpu,
             owner,
             read_only: false,
+            host_flags: 0,
             pages: None,
             queued: 0.into(),
         }

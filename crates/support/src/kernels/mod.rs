@@ -36,7 +36,8 @@ macro_rules! kernels {
         $(fn $name $parameters $body)*
 
         pub(super) fn register() {
-            $(cuheap_test::kernel(stringify!($name), $name);)*
+            // SAFETY: each function touches what its CUDA C twin does.
+            $(unsafe { cuheap_test::host_memory_kernel(stringify!($name), $name) };)*
         }
     };
 }

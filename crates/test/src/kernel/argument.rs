@@ -122,7 +122,7 @@ impl<T: AnyBitPattern> Argument<Supplied> for &[T] {
     fn take<'k>(running: &'k Running, index: usize) -> &'k [T] {
         // SAFETY: the memory is live and aligned, any bits are a `T`, and no other argument can write
         // it. It is device memory, so no reference of the host's points there. Whoever launched the
-        // kernel, which is unsafe, vouched that no other work writes what it reads.
+        // kernel, which is unsafe, vouched that no other work writes the slice, as `kernel` asks.
         unsafe { &*running.slice(index) }
     }
 }
@@ -137,7 +137,7 @@ impl<T: Pod> Argument<Supplied> for &mut [T] {
     fn take<'k>(running: &'k Running, index: usize) -> &'k mut [T] {
         // SAFETY: the memory is live and aligned, any bits are a `T`, each argument is taken once, and
         // no other can reach this range. It is device memory, so no reference of the host's points
-        // there. Whoever launched the kernel vouched that no other work uses what it touches.
+        // there. Whoever launched the kernel vouched that no other work uses the slice, as `kernel` asks.
         unsafe { &mut *running.slice(index) }
     }
 }

@@ -24,13 +24,14 @@ const MOST_ARGUMENTS: usize = 20;
 /// |---|---|
 /// | a number, or a struct by value | the same type, which must be [`bytemuck::AnyBitPattern`]; `u8` for a `bool` |
 /// | `const T*` or `T*` to device memory | `&[T]` or `&mut [T]` |
-/// | any pointer | [`Ptr<T>`] |
+/// | any pointer | [`Ptr<T>`]; for pinned or managed memory, under [`host_memory_kernel`] |
 /// | nothing | cudarc's [`LaunchConfig`](cudarc::driver::LaunchConfig), in any place: the launch's shape |
 ///
 /// A pointer carries no length, so a slice runs to the end of its allocation, which may be past the
 /// end of the view that was passed. Cut it to the length that the kernel is given, as in `y[..n]`. A
-/// slice also ends where a later part of the same allocation is passed, unless both are `&[T]`, so no
-/// two slices ever alias. A null pointer is an empty slice.
+/// slice also ends where a later part of the same allocation is passed, unless both are `&[T]`, so a
+/// launch's slices never alias. A null pointer is an empty slice. Since a slice borrows all that it
+/// covers, take a [`Ptr`] if other streams work on later parts of the allocation meanwhile.
 ///
 /// ```
 /// use cudarc::driver::LaunchConfig;
@@ -65,7 +66,7 @@ const MOST_ARGUMENTS: usize = 20;
 /// | a pointer leads to no memory that the GPU can reach, or a [`Ptr`] passes the end of its allocation | 700 |
 /// | a pointer is not aligned for its type | 716 |
 /// | the closure panics, as it does on an index past the end of a slice | 719 |
-/// | a slice is not in device memory, or a `&mut [T]` starts where another slice does; use [`Ptr`] | 719 |
+/// | a pointer leads to host memory, or a `&mut [T]` starts where another slice does | 719 |
 ///
 /// As on a GPU, the last four come from a later call, and ruin the context for the whole process. A
 /// test that expects one belongs in [`simulated`](crate::simulated). A driver call from the closure
@@ -76,13 +77,39 @@ const MOST_ARGUMENTS: usize = 20;
 /// If the program has no [`init!`](crate::init).
 #[track_caller]
 pub fn kernel<F: KernelFn<Arguments>, Arguments>(name: &str, closure: F) {
+    register::<F, Arguments, false>(name, closure);
+}
+
+/// As [`kernel`], for a closure whose [`Ptr`]s also reach host memory: pinned, managed, or with shared
+/// page tables, any.
+///
+/// # Safety
+///
+/// The simulator cannot tell where one of the program's objects ends in such memory, or who has borrowed
+/// it. So the closure must touch only what a launch of the real kernel may touch.
+///
+/// # Panics
+///
+/// If the program has no [`init!`](crate::init).
+#[track_caller]
+pub unsafe fn host_memory_kernel<F: KernelFn<Arguments>, Arguments>(name: &str, closure: F) {
+    register::<F, Arguments, true>(name, closure);
+}
+
+#[track_caller]
+fn register<F: KernelFn<Arguments>, Arguments, const REACHES_HOST: bool>(name: &str, closure: F) {
     /// # Safety
     /// `closure` is the address of an `F`, and the launch has the arguments that `F` declares.
-    unsafe extern "C" fn run<F: KernelFn<A>, A>(closure: usize, launch: &Launch) -> u32 {
+    unsafe extern "C" fn run<F: KernelFn<A>, A, const REACHES_HOST: bool>(
+        closure: usize,
+        launch: &Launch,
+    ) -> u32 {
         // SAFETY: the `F` was leaked, and is `Sync`.
         let closure = unsafe { &*(closure as *const F) };
         F::describe(|arguments| {
-            running::run(launch, arguments, &|running| closure.call_with(running))
+            running::run(launch, arguments, REACHES_HOST, &|running| {
+                closure.call_with(running)
+            })
         })
     }
 
@@ -92,7 +119,7 @@ pub fn kernel<F: KernelFn<Arguments>, Arguments>(name: &str, closure: F) {
     };
     // This does not allocate for a closure that captures nothing, so it can run before `main`.
     let kernel = HostKernel {
-        run: run::<F, Arguments>,
+        run: run::<F, Arguments, REACHES_HOST>,
         data: Box::into_raw(Box::new(closure)) as usize,
     };
     F::describe(|arguments| {

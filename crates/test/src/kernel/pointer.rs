@@ -8,8 +8,8 @@ use bytemuck::Pod;
 
 use super::running::Running;
 
-/// A kernel's pointer to `T`s, for what a slice cannot describe: pinned or managed memory, arguments
-/// that overlap, and pointers that lie in memory.
+/// A kernel's pointer to `T`s, for what a slice cannot describe: arguments that overlap, pointers that
+/// lie in memory, and under [`host_memory_kernel`](crate::host_memory_kernel), pinned or managed memory.
 ///
 /// Each access names its length, and is checked against the allocation. It gives cells, so any number
 /// of them may overlap.

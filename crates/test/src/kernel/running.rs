@@ -43,14 +43,21 @@ pub struct Running<'a> {
     values: [&'a [u8]; MOST_ARGUMENTS],
     /// The addresses that each argument has as a slice, or an empty range.
     claims: [Range<u64>; MOST_ARGUMENTS],
+    /// Whether a `Ptr` may reach host memory.
+    reaches_host: bool,
     trap: &'a Cell<Option<Trap>>,
 }
 
 /// Runs `body`, and gives the driver's error code or 0.
-pub fn run(launch: &Launch, arguments: &[Description], body: &dyn Fn(&Running)) -> u32 {
+pub fn run(
+    launch: &Launch,
+    arguments: &[Description],
+    reaches_host: bool,
+    body: &dyn Fn(&Running),
+) -> u32 {
     let trap = Cell::new(None);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        body(&Running::new(launch, arguments, &trap));
+        body(&Running::new(launch, arguments, reaches_host, &trap));
     }));
     if outcome.is_err() && trap.get().is_none() {
         report(launch, format_args!("its closure panicked"));
@@ -68,7 +75,12 @@ fn report(launch: &Launch, why: Arguments) {
 }
 
 impl<'a> Running<'a> {
-    fn new(launch: &'a Launch, arguments: &'a [Description], trap: &'a Cell<Option<Trap>>) -> Self {
+    fn new(
+        launch: &'a Launch,
+        arguments: &'a [Description],
+        reaches_host: bool,
+        trap: &'a Cell<Option<Trap>>,
+    ) -> Self {
         // SAFETY: the simulator keeps the arguments until the kernel returns.
         let mut bytes =
             unsafe { std::slice::from_raw_parts(launch.arguments, launch.argument_bytes) };
@@ -81,6 +93,7 @@ impl<'a> Running<'a> {
             arguments,
             values,
             claims: Default::default(),
+            reaches_host,
             trap,
         };
         for (index, argument) in arguments.iter().enumerate() {
@@ -124,7 +137,7 @@ impl<'a> Running<'a> {
                 Trap::LaunchFailed,
                 format_args!(
                     "parameter {number} points to pinned or managed memory, where the simulator \
-                     cannot tell how long a slice is; take it as a `Ptr`"
+                     cannot tell how long a slice is; take it as a `Ptr`, under `host_memory_kernel`"
                 ),
             ),
             Found::Nothing => self.fail(
@@ -192,7 +205,18 @@ impl<'a> Running<'a> {
                 );
             }
         }
-        self.resolve(start, len, write, format_args!("the access at {place}"))
+        let range = self.resolve(start, len, write, format_args!("the access at {place}"));
+        if len > 0 && !self.reaches_host && !matches!((self.launch.find)(start), Found::Device(1..))
+        {
+            self.fail(
+                Trap::LaunchFailed,
+                format_args!(
+                    "the access at {place} is to host memory, which only the closure of a \
+                     `host_memory_kernel` may touch"
+                ),
+            );
+        }
+        range
     }
 
     fn resolve<T>(&self, start: u64, len: usize, write: bool, what: Arguments) -> *mut [T] {

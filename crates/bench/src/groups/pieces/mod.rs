@@ -104,7 +104,11 @@ fn beside_products(
             disturbed.push(running.seconds_each()?);
         }
     }
+    // This time it is beside products, and behind a copy that is still under way.
+    let running = products.as_mut().map(|it| it.start()).transpose()?;
+    ends.copy(way, call, &sets[0])?;
     ends.copy_new_pieces_and_check(way, call)?;
+    running.map(|it| it.seconds_each()).transpose()?;
 
     let share = Target::Times(if way.len == 4 * KIB { 0.55 } else { 0.7 });
     let pieces = |when, times, target: Option<Target>| {

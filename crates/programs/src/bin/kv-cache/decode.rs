@@ -37,7 +37,7 @@ impl Decoder {
             expected: Vec::new(),
             stream,
         };
-        decoder.expected = decoder.steps(Instant::now())?.1;
+        decoder.expected = decoder.steps(|| false)?.1;
         // Zeros or infinities would be equal whatever had happened.
         let is_telling = decoder.expected.iter().all(|value| value.is_finite())
             && decoder.expected.iter().any(|value| value.is_normal());
@@ -45,15 +45,15 @@ impl Decoder {
         Ok(decoder)
     }
 
-    /// Runs steps until `end`, and gives their mean time.
-    pub fn run_until(&self, end: Instant) -> Result<Duration> {
-        let (time, output) = self.steps(end)?;
+    /// Runs steps while `goes_on` holds, and gives their mean time.
+    pub fn run_while(&self, goes_on: impl Fn() -> bool) -> Result<Duration> {
+        let (time, output) = self.steps(goes_on)?;
         ensure!(output == self.expected, "a step gave another output");
         Ok(time)
     }
 
     /// The mean time of a step, and the last one's output. The host waits for each, as it would to sample.
-    fn steps(&self, end: Instant) -> Result<(Duration, Vec<f16>)> {
+    fn steps(&self, goes_on: impl Fn() -> bool) -> Result<(Duration, Vec<f16>)> {
         let stream = &self.stream;
         let mut stack = Stack {
             width: WIDTH,
@@ -63,7 +63,7 @@ impl Decoder {
         };
         stream.synchronize()?;
         let (start, mut steps) = (Instant::now(), 0);
-        while steps == 0 || Instant::now() < end {
+        while steps == 0 || goes_on() {
             stream.memcpy_dtod(&self.input, &mut stack.values)?;
             stack.pass(&self.blas)?;
             stream.synchronize()?;

@@ -7,6 +7,7 @@ mod decode;
 mod plain;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -113,7 +114,8 @@ fn main() -> Result<()> {
     };
     if !options.no_decode {
         let decoder = Decoder::new(context.new_stream()?).context("making the decode loop")?;
-        let step = decoder.run_until(Instant::now() + server.spell)?;
+        let start = Instant::now();
+        let step = decoder.run_while(|| start.elapsed() < server.spell)?;
         println!("a decode step alone takes {step:.2?}");
         server.decoder = Some((decoder, step));
     }
@@ -152,10 +154,13 @@ impl Server {
         );
 
         if let Some((decoder, alone)) = &self.decoder {
-            let end = Instant::now() + spell;
+            // The swaps that are under way at the end count too, so decoding lasts as long as they do.
+            let is_swapping = AtomicBool::new(true);
             let (rate, step) = thread::scope(|scope| {
-                let decoding = scope.spawn(|| decoder.run_until(end));
-                (swap_until(end), decoding.join().expect("it does not panic"))
+                let decoding = scope.spawn(|| decoder.run_while(|| is_swapping.load(Relaxed)));
+                let rate = swap_until(Instant::now() + spell);
+                is_swapping.store(false, Relaxed);
+                (rate, decoding.join().expect("it does not panic"))
             });
             let (rate, step) = (rate?, step?);
             let slowdown = step.div_duration_f64(*alone);
