@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::registration::{self, Registration};
+use super::release;
 use super::segment::{Backing, LEASES, Segment};
 use crate::base::Kind;
 use crate::driver;
@@ -91,6 +92,15 @@ pub(crate) fn classify(address: u64, len: usize, ask: Ask) -> Stretch {
         Some(stretch) => stretch,
         None => outside_segments(address as usize, len, ask),
     }
+}
+
+/// As [`classify`], for a caller that can do with pageable memory. A twin's registration would have to
+/// wait while another thread unpins, which waits for kernels, so it is left for later.
+#[inline(always)]
+pub(crate) fn classify_without_waiting(address: u64, len: usize, ask: Ask) -> Stretch {
+    let would_wait = release::is_blocked() && is_ours(address as usize);
+    let _no_driver = would_wait.then(driver::forbid_on_this_thread);
+    classify(address, len, ask)
 }
 
 /// The pinned or managed segment that holds `addr` in either view. A twin that is registered on
@@ -204,7 +214,7 @@ fn kind_by_asking(addr: usize) -> Kind {
 
 impl Block {
     /// The GPU that holds it, or whose context pinned or allocated it. It is known whenever
-    /// [`device_address`](Self::device_address) is.
+    /// [`device_address`](Self::device_address) is, and may register the block as that does.
     #[inline]
     pub fn ordinal(&self) -> Option<usize> {
         (self.addressing.ordinal()).or_else(|| self.addressing_once_registered()?.ordinal())
@@ -214,12 +224,18 @@ impl Block {
     /// twin of the heap's that neither a queue nor [`kind_of`](crate::kind_of) has met yet.
     ///
     /// A long block of [`PinnedAlloc`](struct@crate::PinnedAlloc)'s is registered on first use, so this
-    /// may call the driver once for it.
+    /// may call the driver once for it. That call waits while another thread is unpinning.
     #[inline]
     pub fn device_address(&self) -> Option<u64> {
         let base = self.base().addr();
         (self.addressing.device_address(base))
             .or_else(|| self.addressing_once_registered()?.device_address(base))
+    }
+
+    /// Whether kernels know it by the address that the program has. This registers nothing.
+    pub(crate) fn is_at_own_address(&self) -> bool {
+        let base = self.base().addr();
+        self.addressing.device_address(base) == Some(base as u64)
     }
 
     #[inline(never)]

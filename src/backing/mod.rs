@@ -18,7 +18,9 @@ mod touch;
 mod twin;
 
 pub use classify::kind_of;
-pub(crate) use classify::{Ask, Lease, Memory, Stretch, classify, is_ours};
+pub(crate) use classify::{
+    Ask, Lease, Memory, Stretch, classify, classify_without_waiting, is_ours,
+};
 pub(crate) use huge::expect_dense;
 pub(crate) use in_place::InPlace;
 pub(crate) use janitor::defer_unpin;

@@ -301,7 +301,7 @@ impl Survey {
                 true => Ask::Registry,
                 false => Ask::Driver,
             };
-            let mut stretch = backing::classify(address, len, ask);
+            let mut stretch = backing::classify_without_waiting(address, len, ask);
             self.leases.extend(stretch.lease.take());
             self.must_stage |= stretch.is_being_unpinned;
             stretch

@@ -1,7 +1,8 @@
 //! Shows the driver which frees have run, since a pool gives back only what the host has seen freed.
 //!
 //! A call on a stream can ruin a capture that another thread begins there at that moment. So frees
-//! are watched through fences, and the only streams that are touched are the caller's own.
+//! are watched through fences, and the only streams that are touched are those on which the caller
+//! itself has made slices.
 
 use std::cell::RefCell;
 use std::mem;

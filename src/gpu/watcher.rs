@@ -17,7 +17,7 @@ use super::uses::Outstanding;
 use crate::base::reclaim::{self, Depth, Request};
 use crate::base::{lock, thread};
 use crate::heap::{self, Scope};
-use crate::{Kind, driver};
+use crate::{ErrorKind, Kind, driver};
 
 /// The pause between polls is this part of the time that the work has taken so far. So a long wait
 /// costs few wake-ups, and its end is seen at most that much late.
@@ -71,6 +71,16 @@ impl Deferred {
             ended == Ok(false)
         });
         self.work.is_empty()
+    }
+
+    /// A capture only puts that off. A GPU that has failed will never give a fence.
+    fn fence_the_rest(&mut self) {
+        while let Err(error) = self.work.fence_the_rest()
+            && matches!(error.kind(), ErrorKind::Driver(code) if driver::is_fatal(code))
+        {
+            self.work.unfenced.pop();
+            self.failed = true;
+        }
     }
 
     /// Gives the bytes that this frees.
@@ -196,8 +206,11 @@ fn with_entries<R>(visit: impl FnOnce(&mut Vec<Deferred>) -> R) -> Option<R> {
 /// Gives fences to the eventless work on dropped boxes, which the watcher itself may not do.
 pub(super) fn fence_dropped_memory() {
     if HAS_UNFENCED.load(Relaxed) && !is_this_thread() && HAS_UNFENCED.swap(false, Relaxed) {
-        let fence = |entry: &mut Deferred| entry.work.fence_the_rest().is_ok();
-        if with_entries(|entries| entries.iter_mut().all(fence)) != Some(true) {
+        let fence_all = |entries: &mut Vec<Deferred>| {
+            entries.iter_mut().for_each(Deferred::fence_the_rest);
+            entries.iter().all(|entry| entry.work.unfenced.is_empty())
+        };
+        if with_entries(fence_all) != Some(true) {
             HAS_UNFENCED.store(true, Relaxed);
         }
         wake(&mut lock(&INBOX), LONGEST_PAUSE);
@@ -315,7 +328,8 @@ fn run() {
         }
         drop(permit);
         // Only the program's threads may fence work, and a task that waits for a pool does so.
-        let is_awaited = HAS_UNFENCED.load(Relaxed) && heap::wake_pool_waiters();
+        let is_awaited = HAS_UNFENCED.load(Relaxed)
+            && panic::catch_unwind(heap::wake_pool_waiters).unwrap_or(true);
         let pause = if is_awaited {
             pause.min(LONGEST_PAUSE)
         } else {

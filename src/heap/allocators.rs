@@ -8,6 +8,7 @@ use super::idle::{BRIEFLY, PATIENTLY};
 use super::span::Span;
 use super::{Pool, allocation, density, marks, start};
 use crate::backing::{self, Backing};
+use crate::driver;
 
 /// A longer block of [`PinnedAlloc`](struct@PinnedAlloc)'s is not registered just for being allocated.
 const REGISTERED_AT_ONCE: usize = 4 << 20;
@@ -17,7 +18,7 @@ const REGISTERED_AT_ONCE: usize = 4 << 20;
 /// Its blocks are twin-mapped: a [`Queue`](crate::Queue) copies them by DMA, and other libraries see
 /// pageable memory. [`lookup`](crate::lookup) gives the address for a kernel.
 ///
-/// A block over 4 MiB is registered with the driver when the GPU first needs it. So the room that a
+/// A new block over 4 MiB may be registered with the driver only when the GPU first needs it. So the room that a
 /// vector outgrows or gives up before then goes back to the system.
 ///
 /// ```
@@ -112,10 +113,16 @@ fn twin_for(layout: Layout) -> Backing {
 
 impl Supply for PinnedAlloc {
     fn take(&self, layout: Layout, intent: Intent) -> Option<usize> {
-        match self.driver_visible {
-            true => take_or_plain(Backing::Visible, layout, intent),
-            false => take_or_plain(twin_for(layout), layout, intent),
+        if self.driver_visible {
+            return take_or_plain(Backing::Visible, layout, intent);
         }
+        // At a limit, what is registered already may have room that it does not usually offer.
+        let on_use = (twin_for(layout) == Backing::TwinOnUse && driver::usable()).then(|| {
+            Arena(Backing::TwinOnUse)
+                .allocate(layout, intent, start::shard())
+                .ok()
+        });
+        (on_use.flatten()).or_else(|| take_or_plain(Backing::Pinned, layout, intent))
     }
 }
 
@@ -131,7 +138,7 @@ impl Supply for Pool {
     }
 
     fn admit(&self, size: usize, change: impl FnOnce() -> Option<usize>) -> Option<usize> {
-        let change = || change().ok_or_else(|| crate::driver::Refusal::NO_RECORDS.into());
+        let change = || change().ok_or_else(|| driver::Refusal::NO_RECORDS.into());
         self.charged(size, change).ok()
     }
 

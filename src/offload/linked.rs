@@ -28,7 +28,7 @@ static PASSED: Mutex<BTreeMap<u64, (u64, Watch, u64)>> = Mutex::new(BTreeMap::ne
 
 /// Whether kernels know the block by the address that the program has.
 fn is_reachable(block: &Block) -> bool {
-    block.kind() == Kind::Device || block.device_address() == Some(block.base() as u64)
+    block.kind() == Kind::Device || block.is_at_own_address()
 }
 
 /// Fails if `root`, which is `kind` and which kernels reach, points to memory that they do not.

@@ -61,6 +61,23 @@ fn memory_that_is_pinned_already_is_used_first() {
 }
 
 #[test]
+fn at_the_limit_a_vector_takes_any_pinned_room_before_it_turns_plain() {
+    isolated(&[("CUHEAP_PINNED_LIMIT", "128M")], || {
+        drop(Pinned::<[u8]>::try_uninit(128 * MIB).unwrap());
+        let _tenant = Pinned::<[u8]>::try_uninit(32 * MIB).unwrap();
+        assert_eq!(kind_of(long_vector(1).as_ptr()), Kind::Pinned);
+    });
+}
+
+#[test]
+fn the_gpu_s_numa_node_is_looked_up_for_the_first_pinned_block() {
+    isolated(SIMULATOR, || {
+        drop(Pinned::<[u8]>::try_uninit(1).unwrap());
+        assert_eq!(sim::calls("cuDeviceGetPCIBusId"), 1);
+    });
+}
+
+#[test]
 fn a_refusal_leaves_a_plain_block_that_a_fork_still_copies() {
     isolated(SIMULATOR, || {
         let mut vector = long_vector(1);

@@ -3,9 +3,9 @@
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 
-use cudarc::driver::{CudaContext, PushKernelArg};
+use cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
 use cuheap::allocator_api2::vec::Vec as VecIn;
-use cuheap::{Device, ErrorKind, Kind, Pinned, Pool};
+use cuheap::{Device, ErrorKind, Kind, Pinned, Pool, Queue};
 use cuheap_support::{Gate, kernels, sim};
 use pollster::block_on;
 
@@ -73,6 +73,24 @@ fn a_task_gets_an_error_if_a_failed_gpu_keeps_the_room_that_it_waits_for() {
         drop(queue.upload_async(first, &mut on_gpu).unwrap());
         let _dead = sim::refuse("cuEventQuery", 700);
         let refused = block_on(Pinned::<[u8]>::uninit_in(1, &pool));
+        assert_error(refused, ErrorKind::LimitReached, &["pool's limit"]);
+    });
+}
+
+#[test]
+fn a_task_gets_an_error_if_the_gpu_fails_under_work_that_left_no_event() {
+    alone_with(&[("CUHEAP_SIM", "1")], || {
+        let stream = CudaContext::new(0).unwrap().default_stream();
+        let (queue, pool) = (Queue::from(&stream), Pool::new(Kind::Device, 400).unwrap());
+        let mut first = Device::<[u32]>::try_zeroed_in(&queue, 100, &pool).unwrap();
+        let add = kernels::load(stream.context(), "add_u32");
+        let mut launch = stream.launch_builder(&add);
+        launch.arg(&(1u64 << 30)).arg(&1u32).arg(&mut first);
+        // SAFETY: the simulator stops the kernel before it touches anything.
+        unsafe { launch.launch(LaunchConfig::for_num_elems(1)) }.unwrap();
+        stream.synchronize().unwrap_err();
+        drop(first);
+        let refused = block_on(Device::<[u32]>::zeroed_in(&queue, 100, &pool));
         assert_error(refused, ErrorKind::LimitReached, &["pool's limit"]);
     });
 }

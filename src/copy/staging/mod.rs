@@ -198,7 +198,7 @@ pub(super) unsafe fn copy_and_wait(
     tape.for_each_run(0..tape.len(), |_, mut run| {
         while run.len > 0 {
             let host = run.host(direction);
-            let stretch = backing::classify(host, run.len, Ask::Driver);
+            let stretch = backing::classify_without_waiting(host, run.len, Ask::Driver);
             let len = run.len.min((stretch.addresses.end - host) as usize);
             runs.push(run.part(0, len));
             run = run.part(len, run.len - len);
