@@ -9,6 +9,8 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crossbeam::utils::Backoff;
+
 /// Locks `mutex` even after a panic: every critical section in this crate leaves its data whole.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -16,13 +18,20 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Polls `done`, less and less often, until it holds or `patience` has run out. Says whether it held.
 pub(crate) fn wait_until(patience: Option<Duration>, mut done: impl FnMut() -> bool) -> bool {
-    let (mut began, mut round) = (None, 0);
+    /// It spins and then yields for so many rounds. Then it sleeps, so that a thread of lower priority gets
+    /// to run too.
+    const ROUNDS_AWAKE: u64 = 24;
+
+    let (mut began, mut round, backoff) = (None, 0, Backoff::new());
     while !done() {
         if patience.is_some_and(|most| began.get_or_insert_with(Instant::now).elapsed() >= most) {
             return false;
         }
-        pause(round);
-        round = round.saturating_add(1);
+        match round {
+            ..ROUNDS_AWAKE => backoff.snooze(),
+            _ => std::thread::sleep(Duration::from_micros(round.min(500))),
+        }
+        round += 1;
     }
     true
 }
@@ -43,12 +52,12 @@ pub(crate) trait Word {
     /// Changes `old` to `new`, with `Acquire`, and says whether it did.
     fn exchange(&self, old: usize, new: usize) -> bool;
     fn change(&self, order: Ordering, new: impl Fn(usize) -> Option<usize>) -> Option<usize>;
-    /// Lets others run, for longer as `round` grows.
-    fn pause(round: u32);
+    /// Lets others run until `done` holds.
+    fn wait_until(done: impl FnMut() -> bool);
 }
 
 macro_rules! impl_word {
-    ($atomic:ty, $pause:expr) => {
+    ($atomic:ty, $wait_until:expr) => {
         impl Word for $atomic {
             #[inline]
             fn get(&self, order: Ordering) -> usize {
@@ -70,26 +79,21 @@ macro_rules! impl_word {
             ) -> Option<usize> {
                 self.fetch_update(order, Relaxed, new).ok()
             }
-            fn pause(round: u32) {
-                $pause(round);
+            fn wait_until(done: impl FnMut() -> bool) {
+                $wait_until(done);
             }
         }
     };
 }
 
-impl_word!(AtomicUsize, pause);
+impl_word!(AtomicUsize, |done| wait_until(None, done));
 #[cfg(test)]
-impl_word!(
-    loom::sync::atomic::AtomicUsize,
-    |_| loom::thread::yield_now()
-);
+impl_word!(loom::sync::atomic::AtomicUsize, yield_to_loom_until);
 
-/// Spins, then yields, then sleeps: a holder of lower priority gets to run in the end.
-fn pause(round: u32) {
-    match round {
-        0..24 => (0..1 << (round / 4)).for_each(|_| std::hint::spin_loop()),
-        24..40 => std::thread::yield_now(),
-        _ => std::thread::sleep(Duration::from_micros(round.min(500).into())),
+#[cfg(test)]
+fn yield_to_loom_until(mut done: impl FnMut() -> bool) {
+    while !done() {
+        loom::thread::yield_now();
     }
 }
 
@@ -128,11 +132,7 @@ impl<T, W: Word> Lock<T, W> {
 
     #[cold]
     fn wait(&self) {
-        let mut round = 0;
-        while self.held.get(Relaxed) != 0 || !self.held.exchange(0, 1) {
-            W::pause(round);
-            round = round.saturating_add(1);
-        }
+        W::wait_until(|| self.held.get(Relaxed) == 0 && self.held.exchange(0, 1));
     }
 }
 
