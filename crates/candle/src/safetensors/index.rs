@@ -21,7 +21,9 @@ struct Index {
 pub(super) fn read(path: &Path) -> Result<BTreeMap<PathBuf, Vec<String>>> {
     let mut text = Vec::new();
     open(path)?.read_to_end(&mut text)?;
-    let index: Index = json::parse(&text, "index")?;
+    // An index is text, which an editor on Windows may have saved with a byte order mark.
+    let text = text.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&text);
+    let index: Index = json::parse(text, "index")?;
     let mut shards = BTreeMap::<_, Vec<_>>::new();
     for (name, shard) in index.weight_map.0 {
         // Only the name is judged. The files of a Hugging Face cache are links that leave their folder.

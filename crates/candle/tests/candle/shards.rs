@@ -67,6 +67,15 @@ fn shards_load_by_their_index_or_its_folder() {
 }
 
 #[test]
+fn an_index_may_be_saved_as_windows_saves_text() {
+    let folder = folder_with_shards();
+    let text = format!("\u{FEFF}{}\r\n", index("\r\n\"c\": \"c\"\r\n"));
+    fs::write(folder.path().join(INDEX), text).unwrap();
+    let loaded = load(folder.path(), &Device::Cpu).unwrap();
+    assert_same_model(&loaded, &model(0, &["c"]), &Device::Cpu);
+}
+
+#[test]
 fn bad_indexes_are_explained() {
     let folder = folder_with_shards();
     fs::write(
@@ -75,7 +84,7 @@ fn bad_indexes_are_explained() {
     )
     .unwrap();
     let absolute = format!(r#""c":{:?}"#, folder.path().join("c"));
-    let cases: [(String, &str, &[&str]); 12] = [
+    let cases: [(String, &str, &[&str]); 11] = [
         (index(r#""a":"ab","c":"gone""#), "gone", &["No such file"]),
         (index(r#""a":"ab","c":"cut""#), "cut", &["truncated"]),
         (
@@ -109,11 +118,6 @@ fn bad_indexes_are_explained() {
             index(r#""c":"c""#)[..50].into(),
             INDEX,
             &["index is malformed", "EOF"],
-        ),
-        (
-            format!("\u{FEFF}{}", index(r#""c":"c""#)),
-            INDEX,
-            &["byte order mark"],
         ),
         (r#"{"model_type":"gpt2"}"#.into(), INDEX, &["weight_map"]),
     ];
