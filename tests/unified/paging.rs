@@ -73,7 +73,10 @@ fn a_cycle_moves_what_does_not_fit_from_its_third_pass() {
                             "{case}"
                         );
                     }
-                    if pass >= 3 && on_simulator() {
+                    // The pool can let a freed block go only once the work on it has run.
+                    if pass == 4 {
+                        queue.synchronize()?;
+                    } else if pass == 5 && on_simulator() {
                         let reserved = cuheap::stats().kind(Kind::Device).reserved;
                         assert!(reserved <= ROOM * BLOCK as usize, "{reserved}, {case}");
                     }
