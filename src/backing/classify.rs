@@ -98,9 +98,11 @@ pub(crate) fn classify(address: u64, len: usize, ask: Ask) -> Stretch {
 /// wait while another thread unpins, which waits for kernels, so it is left for later.
 #[inline(always)]
 pub(crate) fn classify_without_waiting(address: u64, len: usize, ask: Ask) -> Stretch {
-    let would_wait = release::is_blocked() && is_ours(address as usize);
-    let _no_driver = would_wait.then(driver::forbid_on_this_thread);
-    classify(address, len, ask)
+    let no_registration = release::is_blocked().then(driver::forbid_on_this_thread);
+    let found = in_segment(address as usize);
+    // Other code may have pinned a part of the heap, which only the driver knows.
+    drop(no_registration);
+    found.unwrap_or_else(|| outside_segments(address as usize, len, ask))
 }
 
 /// The pinned or managed segment that holds `addr` in either view. A twin that is registered on

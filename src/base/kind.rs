@@ -33,7 +33,7 @@ impl fmt::Display for Kind {
 pub enum Route {
     /// By DMA, straight from or to pinned memory.
     Direct,
-    /// Pageable memory, through cuheap's pinned ring.
+    /// By the CPU and then by DMA, through pinned memory of cuheap's own.
     Staged,
     /// Pageable memory, handed straight to the driver.
     Driver,

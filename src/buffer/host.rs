@@ -68,11 +68,11 @@ mod sealed {
 /// The box behind [`Pinned`] and [`Managed`].
 ///
 /// It remembers the queued work that uses it. Dereferencing waits for the work that conflicts, and
-/// panics if that work failed; [`wait`](Self::wait) returns the error instead. Dropping a box of
-/// plain data never blocks, and its memory is reused only once the work has ended.
+/// panics if that work failed; [`wait`](Self::wait) returns the error instead. Dropping a box whose
+/// contents have no destructor never blocks, and its memory is reused only once the work has ended.
 ///
 /// The host could change atomics or cells while a kernel reads them, so cudarc's launch builder takes
-/// a box of anything but plain data only as `&mut`:
+/// a box of anything but `Pod` values and `bool`s only as `&mut`:
 ///
 /// ```compile_fail,E0277
 /// # use cuheap::cudarc::driver::{LaunchArgs, PushKernelArg};

@@ -51,8 +51,8 @@ pub(crate) fn unified_among(ranges: &[ByteRange]) -> Option<&'static dyn Unified
     ranges.iter().any(ByteRange::is_unified).then(layer)
 }
 
-/// Elements that a copy can read: slices, arrays, vectors, cuheap's boxes and views, and cudarc's
-/// slices and views. Other crates cannot implement it; pass a slice instead.
+/// Elements that a copy can read: slices, arrays, vectors, cuheap's boxes, `Unified` buffers and views,
+/// and cudarc's slices and views. Other crates cannot implement it; pass a slice instead.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be the source of a copy",
     note = "a source is a slice, array, `Vec`, box or view, or a cudarc slice; of any other \
@@ -90,7 +90,7 @@ pub trait Destination: Source {
 }
 
 /// An end that remembers queued work, so that an asynchronous copy borrows it only for the call:
-/// cuheap's boxes and views, and cudarc's device slices and views.
+/// cuheap's boxes, `Unified` buffers and views, and cudarc's device slices and views.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not remember queued work, so it cannot be borrowed only for the call",
     note = "give the buffer to `upload_async` or `download_async`, borrow it in `Queue::scope`, \

@@ -1,5 +1,6 @@
 //! A queue's work that its stream does not stand for: file copies, and downloads that end on the host.
 
+use std::collections::HashSet;
 use std::sync::Mutex;
 
 use crate::Result;
@@ -12,7 +13,7 @@ const MOST_FAILURES: usize = 8;
 #[derive(Default)]
 pub(crate) struct OffStream {
     jobs: Mutex<Jobs>,
-    /// What the next file copy must come after, since it may use the same file.
+    /// What the next file copy must come after, since it may use the same file. It is locked first.
     before_files: Mutex<Fences>,
 }
 
@@ -52,19 +53,28 @@ impl OffStream {
 
     /// Counts the part of `earlier` that no stream can wait for as this queue's own work.
     pub(crate) fn follow(&self, earlier: &Fence) {
+        let mut running = earlier
+            .joined()
+            .filter(|job| job.poll() == Ok(false))
+            .peekable();
+        if running.peek().is_none() {
+            return;
+        }
+        let mut before_files = lock(&self.before_files);
         // Two queues that follow each other would otherwise double their lists each time.
-        let is_new = |job: &Fence| !lock(&self.jobs).fences.iter().any(|known| known.is(job));
-        for job in (earlier.joined()).filter(|job| job.poll() == Ok(false) && is_new(job)) {
+        let known = lock(&self.jobs).fences.clone();
+        let known_ids = ids(&known);
+        for job in running.filter(|job| !known_ids.contains(&job.id())) {
             self.add(job);
-            lock(&self.before_files).insert_and_prune(job);
+            before_files.insert_and_prune(job);
         }
     }
 
     /// Gives `start` what a file copy must come after. It starts the copy that `ended` stands for.
     pub(super) fn start_file_copy(&self, ended: &Fence, start: impl FnOnce(Fences)) {
-        self.add(ended);
-        // Copies start under the lock, so that none is ever ahead of one that it waits for.
+        // A copy is shown and started under the lock, so that it never waits for a later one.
         let mut latest = lock(&self.before_files);
+        self.add(ended);
         start(std::mem::take(&mut latest));
         latest.insert(ended);
     }
@@ -76,7 +86,7 @@ impl OffStream {
     }
 
     pub(crate) fn running(&self) -> Fences {
-        let mut running = lock(&self.jobs).fences.clone();
+        let mut running = lock(&self.jobs).prune().clone();
         running.retain(|job| job.poll() == Ok(false));
         running
     }
@@ -89,7 +99,14 @@ impl OffStream {
     pub(crate) fn wait(&self) -> Result<()> {
         let all = lock(&self.jobs).prune().clone();
         let outcome = all.wait();
-        all.iter().for_each(Fence::note_reported);
+        if outcome.is_err() {
+            let told = ids(&all);
+            (lock(&self.jobs).fences).retain(|job| !told.contains(&job.id()));
+        }
         outcome
     }
+}
+
+fn ids(fences: &Fences) -> HashSet<usize> {
+    fences.iter().map(Fence::id).collect()
 }

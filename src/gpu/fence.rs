@@ -234,11 +234,12 @@ impl Fence {
         others.into_iter().flat_map(Fences::iter)
     }
 
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+    /// A number that only its clones share, for as long as it lives.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
-    /// Notes that the program has been given the failure of this work.
+    /// Notes that its handle has given the program the failure of this work.
     pub(crate) fn note_reported(&self) {
         if let Signal::Host(_, is_reported) = &*self.0 {
             is_reported.store(true, Ordering::Relaxed);

@@ -45,8 +45,8 @@ impl Queue {
 
 /// The copies that [`Queue::batch`] is to start.
 ///
-/// An end is a box, a view or a cudarc slice, or a reference to one. It stays borrowed until
-/// [`submit`](Self::submit), and remembers its copy after that. For other host memory, use
+/// An end is a box, a `Unified` buffer, a view or a cudarc slice, or a reference to one. It stays borrowed
+/// until [`submit`](Self::submit), and remembers its copy after that. For other host memory, use
 /// [`TransferScope::lend`](crate::TransferScope::lend).
 #[must_use = "nothing is copied until `submit` is called"]
 pub struct Batch<'a> {

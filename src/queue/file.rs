@@ -190,6 +190,7 @@ impl<'a> Batch<'a> {
     /// [`Transfer`](crate::Transfer). A stream cannot wait for a disk, so a call that uses `dst` before the
     /// load has ended waits for it. If the load fails, so does that call, until `dst` is loaded again.
     /// Work that reaches `dst` by a bare address is not held back, so await the `Transfer` before that.
+    /// Once the box's address has been given out, to cudarc too, the load follows the queue's earlier work.
     ///
     /// ```no_run
     /// # async fn run(queue: &cuheap::Queue) -> Result<(), Box<dyn std::error::Error>> {
@@ -222,7 +223,7 @@ impl<'a> Batch<'a> {
     ///
     /// Another thread writes the file, as [`Queue::save_file`] does, and the errors of that come from the
     /// [`Transfer`](crate::Transfer). A call that writes `src` before the save has ended waits for it, and
-    /// so does the process's exit.
+    /// so does the process's exit. It follows the queue's earlier work where a load would.
     pub fn save<S>(&mut self, file: &'a Arc<File>, offset: u64, src: S) -> &mut Self
     where
         S: Tracked + Send + 'a,

@@ -11,7 +11,7 @@ use std::panic::Location;
 use std::sync::{Arc, Mutex};
 
 use super::FileCopy;
-use super::saves::{self, UnfinishedSave};
+use super::saves::Progress;
 use crate::base::lock;
 use crate::copy::plan::require_own;
 use crate::copy::queue::Queue;
@@ -70,7 +70,7 @@ impl<'a> BackgroundCopy<'a> {
             earlier: Vec::new(),
             on_stream: is_exposed.then(|| so_far.clone()),
             other_files: Fences::default(),
-            save: (self.direction == Direction::Down).then(UnfinishedSave::new),
+            progress: Progress::new(self.direction == Direction::Down),
             ended: Fence::on_host(),
             let_go: Fence::on_host(),
         };
@@ -108,7 +108,7 @@ struct Job {
     on_stream: Option<Fence>,
     /// The copies that may be using the same file.
     other_files: Fences,
-    save: Option<UnfinishedSave>,
+    progress: Progress,
     /// Opened with the outcome.
     ended: Fence,
     /// Opened at the same time, and never with an error.
@@ -143,8 +143,6 @@ impl Job {
         drop((self.on_stream, self.other_files));
         self.let_go.open(Ok(()));
         self.ended.open(outcome);
-        drop(self.save);
-        saves::note_progress();
     }
 
     /// The ranges remember only this job, so it outlasts all their earlier work even after an error.
@@ -175,10 +173,10 @@ impl Job {
             file: &self.file,
             direction: self.direction,
             offsets: &self.offsets,
-            progress: &mut |_, _| saves::note_progress(),
+            progress: &mut |_, _| self.progress.note_step(),
         };
         let ranges: Vec<_> = self.addresses.iter().map(range).collect();
-        let _lane = staging::allow_extra_lane();
+        let _lane = staging::wait_for_extra_lane();
         copy.copy(&call, &ranges).map(drop)
     }
 }

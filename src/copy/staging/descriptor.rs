@@ -46,7 +46,8 @@ impl Drop for Reopened {
     }
 }
 
-/// A process that has a lock on the file, or -1 for a lock that belongs to another open file.
+/// A process that has a lock on the file, or -1 for a lock that belongs to another open file. Of several,
+/// the kernel tells only one.
 fn lock_holder(file: &File) -> io::Result<Option<libc::pid_t>> {
     // SAFETY: all zeros are a valid `flock`, which covers the whole file.
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };

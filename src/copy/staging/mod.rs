@@ -18,7 +18,7 @@ mod workers;
 pub(super) use pipeline::drive;
 pub(crate) use populate::ask_for_huge_pages;
 pub(super) use reader::Reader;
-pub(super) use ring::{SLOTS, allow_extra_lane};
+pub(super) use ring::{SLOTS, wait_for_extra_lane};
 pub(super) use sink::Sink;
 pub(super) use streamed::{
     MOST_BACKLOG, queue_on_host, stream, through_slot, through_slot_in_order,

@@ -12,6 +12,8 @@ use std::sync::{Arc, Condvar, Mutex, Once, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use async_lock::{Semaphore, SemaphoreGuard};
+
 use crate::Kind;
 use crate::base::lock;
 use crate::base::reclaim::Request;
@@ -252,17 +254,21 @@ pub(super) fn take(size: usize) -> Option<Taken> {
 }
 
 /// Allows one more lane until the guard drops. It is for a job that may keep a lane while a disk stalls,
-/// which the program's own copies must not wait for.
-pub(in crate::copy) fn allow_extra_lane() -> impl Drop {
-    struct Extra;
+/// which the program's own copies must not wait for. Such jobs wait only for each other.
+pub(in crate::copy) fn wait_for_extra_lane() -> impl Drop {
+    static EXTRA_LANES: Semaphore = Semaphore::new(MOST_LANES);
+    struct Extra {
+        _permit: SemaphoreGuard<'static>,
+    }
     impl Drop for Extra {
         fn drop(&mut self) {
             lock(&RING).room -= 1;
         }
     }
+    let _permit = EXTRA_LANES.acquire_blocking();
     lock(&RING).room += 1;
     CHANGED.notify_all();
-    Extra
+    Extra { _permit }
 }
 
 /// Whether a blocking copy is waiting for a lane.

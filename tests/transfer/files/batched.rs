@@ -1,5 +1,6 @@
 //! Loads and saves in a batch, which return at once.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -325,5 +326,40 @@ fn cudarc_s_wait_for_one_piece_s_load_holds_up_no_other_piece() {
             assert!(gate.is_shut());
             drop(gate);
         });
+    });
+}
+
+#[test]
+fn exit_does_not_wait_for_saves_that_begin_after_it() {
+    alone(|queue| {
+        let (file, (begun, has_begun)) = (Arc::new(file_of(&[])), std::sync::mpsc::channel());
+        let on_gpu = Device::<[u8]>::zeroed(&queue, MIB).unwrap();
+        std::thread::spawn(move || {
+            let mut latest = VecDeque::new();
+            loop {
+                let mut batch = queue.batch();
+                batch.save(&file, 0, &on_gpu);
+                latest.extend(batch.submit());
+                if latest.len() > 20 {
+                    _ = (latest.pop_front().map(Transfer::wait), begun.send(()));
+                }
+            }
+        });
+        has_begun.recv().unwrap();
+    });
+}
+
+#[test]
+fn a_queue_that_follows_another_does_not_take_its_failure_away() {
+    alone(|queue| {
+        let (other, file) = (queue.sibling().unwrap(), Arc::new(file_of(&[])));
+        let (mut on_gpu, gate) = held_box(&queue, 100);
+        drop(load(&queue, &file, 0, &mut on_gpu));
+        other.wait_for(&queue).unwrap();
+        drop(gate);
+        for each in [other, queue] {
+            assert_error(each.synchronize(), TOO_SHORT, &[]);
+            each.synchronize().unwrap();
+        }
     });
 }
