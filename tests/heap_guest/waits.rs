@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cuheap::allocator_api2::vec::Vec as VecIn;
-use cuheap::cudarc::driver::{CudaContext, CudaEvent};
-use cuheap::{ErrorKind, Kind, Pinned, PinnedInPlace, Pool, Queue};
-use cuheap_support::{isolated, kernels};
+use cuheap::cudarc::driver::{CudaContext, CudaEvent, sys};
+use cuheap::{Device, ErrorKind, Kind, Path, Pinned, PinnedInPlace, Pool, Queue};
+use cuheap_support::{isolated, kernels, sim};
 
 use crate::{MIB, counters};
 
@@ -62,6 +62,34 @@ fn a_collection_waits_out_an_unpinning_that_would_otherwise_abort_it() {
                 .for_each(|thread| thread.join().unwrap());
         });
     }
+}
+
+#[test]
+fn a_copy_beside_an_unpinning_registers_nothing_and_still_sees_what_others_have_pinned() {
+    isolated(&[("CUHEAP_SIM", "1")], || {
+        let queue = Queue::open(0).unwrap();
+        let on_gpu = Device::<[u8]>::zeroed(&queue, 100).unwrap();
+        let unregistered = crate::on_use::long_vector(1);
+        let mut plain = VecIn::new_in(Pool::new(Kind::Plain, usize::MAX).unwrap());
+        plain.resize(MIB, 1u8);
+        queue.context().bind_to_thread().unwrap();
+        // SAFETY: the block stays allocated until the process ends.
+        unsafe { sys::cuMemHostRegister_v2(plain.as_mut_ptr().cast(), MIB, 0) }
+            .result()
+            .unwrap();
+        let plain = plain.leak();
+
+        try_box(40 * MIB).unwrap();
+        let _end = long_kernel();
+        let trimming = std::thread::spawn(cuheap::trim);
+        while sim::calls("cuMemHostUnregister") == 0 {
+            std::thread::yield_now();
+        }
+        let path_of = |bytes: &[u8]| queue.path(&bytes[..100], &on_gpu).unwrap();
+        assert_eq!(path_of(&unregistered), Path::Small);
+        assert_eq!(path_of(plain), Path::PinnedElsewhere);
+        assert!(!trimming.is_finished());
+    });
 }
 
 #[test]
