@@ -13,7 +13,7 @@ use crate::offload::fault;
 use crate::offload::resolve::{Resolved, USUAL, hold_unified, lock_mirrors};
 use crate::profile::{Activity, Cause};
 use crate::unified::{Holds, Target};
-use crate::{Fence, Fenced, Result};
+use crate::{Fence, Result};
 
 impl Launch<'_> {
     /// Queues the kernel. It is finished with borrowed host memory when it returns, so it waits for
@@ -104,7 +104,9 @@ impl Launch<'_> {
     /// As for `run`.
     pub unsafe fn run_fenced(&mut self, config: LaunchConfig) -> Result<Fence> {
         // SAFETY: the caller vouches for the kernel.
-        unsafe { self.run(config) }.and_then(|()| self.queue.to_fence())
+        unsafe { self.run(config) }?;
+        // Not the queue's own fence, which stands for its file copies too.
+        self.queue.call()?.stream().fence()
     }
 
     /// # Safety

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::cast_slice;
-use cudarc::driver::result;
+use cudarc::driver::{LaunchConfig, result};
 use cuheap::{Device, ErrorKind, Pinned, Queue, Transfer, Unified};
-use cuheap_support::{Gate, random};
+use cuheap_support::{Gate, kernels, random};
 
 use super::{SIZE, contents_of, file_of, staged_and_not};
 use crate::common::*;
@@ -361,5 +361,20 @@ fn a_queue_that_follows_another_does_not_take_its_failure_away() {
             assert_error(each.synchronize(), TOO_SHORT, &[]);
             each.synchronize().unwrap();
         }
+    });
+}
+
+#[test]
+fn a_kernel_s_fence_does_not_stand_for_its_queue_s_file_copies() {
+    alone(|queue| {
+        let (other, file) = (queue.sibling().unwrap(), Arc::new(file_of(&[])));
+        let spin = kernels::load(queue.context(), "spin");
+        let (ones, gate) = held_box(&other, 100);
+        let saving = save(&queue, &file, 0, &ones);
+        let one_thread = LaunchConfig::for_num_elems(1);
+        // SAFETY: that is the kernel's parameter, and it touches no memory.
+        let fence = unsafe { queue.launch(&spin).arg(0u64).run_fenced(one_thread) };
+        fence.unwrap().wait().unwrap();
+        assert!(gate.is_shut() && !saving.is_done());
     });
 }
