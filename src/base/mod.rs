@@ -12,7 +12,7 @@ pub(crate) mod thread;
 
 pub use kind::{Fallback, Kind, Route};
 pub(crate) use range_set::RangeSet;
-pub(crate) use sync::{coarse_time, lock, wait_until};
+pub(crate) use sync::{coarse_time, cpu_time, lock, wait_until};
 pub(crate) use text::{Bytes, say};
 
 /// Tells the compiler that the calling branch is rarely taken. `std::hint` has this from Rust 1.95.

@@ -39,9 +39,19 @@ pub(crate) fn wait_until(patience: Option<Duration>, mut done: impl FnMut() -> b
 /// The time since the machine started, to some milliseconds. It costs a few nanoseconds.
 #[inline]
 pub(crate) fn coarse_time() -> Duration {
+    read_clock(libc::CLOCK_MONOTONIC_COARSE)
+}
+
+/// The CPU time that this thread has used.
+pub(crate) fn cpu_time() -> Duration {
+    read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
+#[inline]
+fn read_clock(clock: libc::clockid_t) -> Duration {
     let mut now = libc::timespec::default();
     // SAFETY: `now` is valid for writing.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    unsafe { libc::clock_gettime(clock, &mut now) };
     Duration::from_secs(now.tv_sec as u64) + Duration::from_nanos(now.tv_nsec as u64)
 }
 

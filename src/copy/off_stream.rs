@@ -1,7 +1,7 @@
 //! A queue's work that its stream does not stand for: file copies, and downloads that end on the host.
 
 use std::collections::HashSet;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use crate::Result;
 use crate::base::lock;
@@ -12,43 +12,34 @@ const MOST_FAILURES: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct OffStream {
-    jobs: Mutex<Jobs>,
+    /// Work that may be running, and failures that the program has not been given.
+    jobs: Mutex<Fences>,
     /// What the next file copy must come after, since it may use the same file. It is locked first.
     before_files: Mutex<Fences>,
 }
 
-/// Work that may be running, and failures that the program has not been given.
-#[derive(Default)]
-struct Jobs {
-    fences: Fences,
-    /// Pruning waits for as many additions as it last kept fences, which keeps its cost constant.
-    until_pruning: usize,
-}
-
-impl Jobs {
-    fn prune(&mut self) -> &Fences {
-        let mut failures = 0;
-        self.fences.retain(|fence| match fence.poll() {
-            Ok(has_ended) => !has_ended,
-            Err(_) if fence.is_reported() => false,
-            Err(_) => {
-                failures += 1;
-                failures <= MOST_FAILURES
-            }
-        });
-        self.until_pruning = self.fences.iter().count();
-        &self.fences
+/// Chooses the jobs that one pruning leaves.
+fn worth_keeping() -> impl FnMut(&Fence) -> bool {
+    let mut failures = 0;
+    move |job| match job.poll() {
+        Ok(has_ended) => !has_ended,
+        Err(_) if job.is_reported() => false,
+        Err(_) => {
+            failures += 1;
+            failures <= MOST_FAILURES
+        }
     }
 }
 
 impl OffStream {
     pub(crate) fn add(&self, fence: &Fence) {
+        lock(&self.jobs).insert_and_retain(fence, worth_keeping());
+    }
+
+    fn pruned(&self) -> MutexGuard<'_, Fences> {
         let mut jobs = lock(&self.jobs);
-        match jobs.until_pruning.checked_sub(1) {
-            Some(left) => jobs.until_pruning = left,
-            None => _ = jobs.prune(),
-        }
-        jobs.fences.insert(fence);
+        jobs.retain(worth_keeping());
+        jobs
     }
 
     /// Counts the part of `earlier` that no stream can wait for as this queue's own work.
@@ -62,7 +53,7 @@ impl OffStream {
         }
         let mut before_files = lock(&self.before_files);
         // Two queues that follow each other would otherwise double their lists each time.
-        let known = lock(&self.jobs).fences.clone();
+        let known = lock(&self.jobs).clone();
         let known_ids = ids(&known);
         for job in running.filter(|job| !known_ids.contains(&job.id())) {
             self.add(job);
@@ -86,22 +77,22 @@ impl OffStream {
     }
 
     pub(crate) fn running(&self) -> Fences {
-        let mut running = lock(&self.jobs).prune().clone();
+        let mut running = self.pruned().clone();
         running.retain(|job| job.poll() == Ok(false));
         running
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
-        lock(&self.jobs).prune().poll()
+        self.pruned().poll()
     }
 
     /// Waits for all the work, and gives each failure once.
     pub(crate) fn wait(&self) -> Result<()> {
-        let all = lock(&self.jobs).prune().clone();
+        let all = self.pruned().clone();
         let outcome = all.wait();
         if outcome.is_err() {
             let told = ids(&all);
-            (lock(&self.jobs).fences).retain(|job| !told.contains(&job.id()));
+            lock(&self.jobs).retain(|job| !told.contains(&job.id()));
         }
         outcome
     }

@@ -35,8 +35,14 @@ impl Fences {
     /// to grow, which keeps the cost constant.
     #[inline]
     pub(crate) fn insert_and_prune(&mut self, fence: &Fence) {
+        self.insert_and_retain(fence, |fence| fence.poll() != Ok(true));
+    }
+
+    /// As [`insert_and_prune`](Self::insert_and_prune), where `keep` chooses what pruning leaves.
+    #[inline]
+    pub(crate) fn insert_and_retain(&mut self, fence: &Fence, keep: impl FnMut(&Fence) -> bool) {
         if self.0.len() >= RECENT && self.0.len() == self.0.capacity() {
-            self.retain(|fence| fence.poll() != Ok(true));
+            self.retain(keep);
             self.0.reserve(self.0.len());
         }
         self.insert(fence);

@@ -19,6 +19,8 @@ pub mod random;
 
 use std::time::Duration;
 
+#[doc(hidden)]
+pub use cuheap_test::__before_main;
 use cuheap_test::__private::isolated_unless;
 pub use cuheap_test::{Gate, Outcome, on_simulator, sim, skip};
 
@@ -27,11 +29,7 @@ pub use cuheap_test::{Gate, Outcome, on_simulator, sim, skip};
 #[macro_export]
 macro_rules! init {
     () => {
-        const _: () = {
-            #[used]
-            #[unsafe(link_section = ".init_array")]
-            static START: extern "C" fn() = $crate::start;
-        };
+        $crate::__before_main!($crate::start);
     };
 }
 

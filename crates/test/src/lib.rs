@@ -97,10 +97,18 @@ pub mod __private {
 #[macro_export]
 macro_rules! init {
     () => {
+        $crate::__before_main!($crate::__private::start);
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __before_main {
+    ($start:path) => {
         const _: () = {
             #[used]
             #[unsafe(link_section = ".init_array")]
-            static START: extern "C" fn() = $crate::__private::start;
+            static START: extern "C" fn() = $start;
         };
     };
 }

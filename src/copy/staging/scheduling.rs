@@ -4,8 +4,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::base::lock;
 use crate::base::process::Affinity;
+use crate::base::{cpu_time, lock};
 use crate::driver::numa;
 use crate::gpu::{Gpu, PerGpu};
 
@@ -93,13 +93,6 @@ impl Schedule {
             }
         }
     }
-}
-
-fn cpu_time() -> Duration {
-    let mut used = libc::timespec::default();
-    // SAFETY: `used` is valid for writing.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut used) };
-    Duration::new(used.tv_sec as u64, used.tv_nsec as u32)
 }
 
 pub(super) fn current_core() -> i32 {
